@@ -1,0 +1,1 @@
+"""Ready runs, shipped with the package."""

@@ -1,0 +1,1 @@
+"""Records, file formats, the vote store, tokens and packing."""

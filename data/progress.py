@@ -1,0 +1,33 @@
+"""Messages and progress bars. Both go to stderr, and only from the main process."""
+
+import os
+import sys
+
+from tqdm import tqdm
+
+
+def _is_main() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def say(message: str) -> None:
+    if _is_main():
+        tqdm.write(message, file=sys.stderr)
+
+
+def progress(title: str, total: int, unit: str, done: int = 0) -> tqdm:
+    """A bar with the time left. Quick jobs show none, and a log file gets a line every half minute."""
+    live = sys.stderr.isatty()
+    return tqdm(
+        desc=title,
+        total=total,
+        initial=done,
+        unit=f" {unit}",
+        disable=not _is_main(),
+        leave=False,
+        delay=1 if live else 10,
+        mininterval=0.2 if live else 30,
+        maxinterval=60,
+        smoothing=0.1,
+        dynamic_ncols=True,
+    )

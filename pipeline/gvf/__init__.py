@@ -1,0 +1,1 @@
+"""Scoring many policies from one sample."""

@@ -1,0 +1,1 @@
+"""Ways of collecting votes on a round's pairs."""

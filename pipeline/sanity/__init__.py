@@ -1,0 +1,1 @@
+"""The production code held against exact tabular answers."""

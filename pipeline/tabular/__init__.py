@@ -1,0 +1,1 @@
+"""Exact reinforcement learning on finite MDPs."""

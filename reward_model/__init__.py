@@ -1,0 +1,1 @@
+"""The reward ensemble: features, fitting, choosing queries and metrics."""

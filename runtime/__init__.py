@@ -1,0 +1,1 @@
+"""Loading models, devices and precision, the packed forward pass and the optimiser loop."""
