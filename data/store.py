@@ -5,11 +5,14 @@ comparisons of `evaluate`, which no reward model is trained on.
 """
 
 import json
+import secrets
 from collections.abc import Sequence
 from typing import Any, Self
 
 from .records import Pair, Prompt, Vote
 from .store_file import FILE, PEOPLE, StoreFile
+
+MOST_SKIPS = 3  # a pair that this many people skipped is set aside
 
 _COUNTED = """
     SELECT body, winner, strength, both_bad, annotator, source, category
@@ -68,11 +71,16 @@ class Store(StoreFile):
         """Give the round to `people`, `file` or a named judge. Other judges' votes on it stop counting."""
         with self.writing() as db:
             db.execute(
-                """UPDATE batches SET closed = closed AND coalesce(labeller, ?1) = ?1, labeller = ?1,
-                   overlap = ?2, turn = (SELECT max(turn) + 1 FROM batches) WHERE round = ?3""",
+                "UPDATE batches SET closed = 0, crowd = 1 WHERE round = ? AND labeller != ?",
+                (round, labeller),
+            )
+            db.execute(
+                """UPDATE batches SET labeller = ?, overlap = ?, turn = (SELECT max(turn) + 1 FROM batches)
+                   WHERE round = ?""",
                 (labeller, overlap, round),
             )
             self.recount("batches.round = ?", round)
+            self._count_heads()
 
     def add_vote(self, pair_id: int, labeller: str, vote: Vote | None, **columns: Any) -> None:
         """Record a vote on a stored pair. None is a skip; `columns` are others of the `votes` table."""
@@ -96,11 +104,25 @@ class Store(StoreFile):
             pair_id = self.value("UPDATE votes SET undone = 1 WHERE id = ? RETURNING pair", vote_id)
             self.recount("pairs.id = ?", pair_id)
 
+    def invite(self, annotator: str, renew: bool = False) -> str:
+        """The secret of an annotator's link. `renew` makes a new one, and the old one stops working."""
+        with self.writing():
+            token = self.value(
+                """INSERT INTO annotators (name, token) VALUES (?1, ?2) ON CONFLICT (name)
+                   DO UPDATE SET token = iif(?3 OR token IS NULL, ?2, token) RETURNING token""",
+                annotator,
+                secrets.token_hex(16),
+                renew,
+            )
+            self._count_heads()
+        return token
+
     def exclude(self, annotator: str, excluded: bool = True) -> None:
         """Stop counting an annotator's votes and ask for their pairs again, or take that back."""
         with self.writing() as db:
             db.execute("UPDATE annotators SET excluded = ? WHERE name = ?", (excluded, annotator))
-            self.recount()
+            self.recount("pairs.id IN (SELECT pair FROM votes WHERE annotator = ?)", annotator)
+            self._count_heads()
 
     def close_round(self, round: int, closed: bool = True) -> None:
         """Go on with the votes that the round has. Those that still come in are counted."""
@@ -127,15 +149,18 @@ class Store(StoreFile):
         )
 
     def pairs(self, round: int) -> list[Pair]:
-        rows = self.rows("SELECT body FROM pairs WHERE batch = ? ORDER BY id", self.batch(round))
-        return [decode_pair(body) for (body,) in rows]
+        return list(self.numbered_pairs(round).values())
+
+    def numbered_pairs(self, round: int, least_missing: int = 0) -> dict[int, Pair]:
+        """The round's pairs, by their ids in the store."""
+        sql = "SELECT id, body FROM pairs WHERE batch = ? AND missing >= ? ORDER BY id"
+        return {
+            pair_id: decode_pair(body) for pair_id, body in self.rows(sql, self.batch(round), least_missing)
+        }
 
     def open_pairs(self, round: int) -> dict[int, Pair]:
-        """The round's pairs that still need a vote, by their ids in the store."""
-        rows = self.rows(
-            "SELECT id, body FROM pairs WHERE batch = ? AND missing > 0 ORDER BY id", self.batch(round)
-        )
-        return {pair_id: decode_pair(body) for pair_id, body in rows}
+        """Those that still need a vote."""
+        return self.numbered_pairs(round, least_missing=1)
 
     def pair_keys(self) -> set[str]:
         """The keys of pairs not to ask about again: imported, being asked, or withdrawn with a vote."""
@@ -176,6 +201,18 @@ class Store(StoreFile):
             Vote(decode_pair(body), winner, strength, bool(both_bad), *rest)
             for body, winner, strength, both_bad, *rest in self.rows(_COUNTED.format(scope=scope), *values)
         ]
+
+    def _count_heads(self) -> None:
+        """Ask no more of people than there are people to give. A full round stays full when one joins."""
+        people = self.value("SELECT count(token) FROM annotators WHERE NOT excluded")
+        changed = self.rows(
+            """UPDATE batches SET crowd = ?1 WHERE crowd != ?1 AND labeller = ?2
+               AND EXISTS (SELECT 1 FROM pairs WHERE batch = batches.id AND missing > 0) RETURNING id""",
+            max(1, min(people, MOST_SKIPS)),
+            PEOPLE,
+        )
+        for (batch,) in changed:
+            self.recount("batches.id = ?", batch)
 
     def _open(self, round: int | None, key: str) -> int:
         with self.writing() as db:

@@ -28,6 +28,7 @@ CREATE TABLE batches (                    -- a round's pairs, as chosen under on
     size INTEGER NOT NULL DEFAULT 0,
     labeller TEXT,
     overlap REAL NOT NULL DEFAULT 0,      -- the share of pairs that two people see
+    crowd INTEGER NOT NULL DEFAULT 1,     -- how many could answer; that many skips set a pair aside
     turn INTEGER NOT NULL DEFAULT 0       -- highest for the round that was last given to a labeller
 );
 CREATE TABLE pairs (
@@ -84,20 +85,16 @@ _STANDS = f"""
     AND NOT EXISTS (SELECT 1 FROM annotators WHERE name = v.annotator AND excluded)"""
 _WANTED = """
     1 + (CAST(pairs.id * batches.overlap AS INT) > CAST((pairs.id - 1) * batches.overlap AS INT))"""
-# How many could answer. A pair is set aside once all of them, or three, have skipped it.
-_CROWD = f"""
-    iif(batches.labeller = '{PEOPLE}',
-        (SELECT max(1, min(3, count(token))) FROM annotators WHERE NOT excluded), 1)"""
 
 # A page vote beyond those asked for, as from a tab whose lease ran out, is a spare: it counts only
-# if an earlier one falls. An overlap that has since been lowered does not turn votes into spares.
+# if an earlier one falls. A vote that already counts never becomes a spare.
 _COUNT_VOTES = f"""
-UPDATE votes SET counted = ranked.stands
-    AND (votes.counted OR votes.labeller != '{PEOPLE}' OR ranked.place <= ranked.wanted)
+UPDATE votes SET counted = stands AND (votes.counted OR NOT on_page OR place <= wanted)
 FROM (
-    SELECT id, stands, wanted, sum(stands) OVER (PARTITION BY pair ORDER BY counted DESC, id) AS place
+    SELECT *, sum(stands AND on_page) OVER (PARTITION BY pair ORDER BY counted DESC, id) AS place
     FROM (
-        SELECT v.id, v.pair, v.counted, {_WANTED} AS wanted, v.winner IS NOT NULL AND ({_STANDS}) IS 1 AS stands
+        SELECT v.id, v.pair, v.counted, v.labeller = '{PEOPLE}' AS on_page, {_WANTED} AS wanted,
+               v.winner IS NOT NULL AND ({_STANDS}) IS TRUE AS stands
         FROM batches JOIN pairs ON pairs.batch = batches.id JOIN votes v ON v.pair = pairs.id
         WHERE batches.round != 0 AND {{scope}}
     )
@@ -105,10 +102,10 @@ FROM (
 WHERE votes.id = ranked.id"""
 _COUNT_MISSING = f"""
 UPDATE pairs SET missing = (
-    SELECT max(0, min({_WANTED}, {_CROWD} - skips) - have)
+    SELECT max(0, min({_WANTED}, batches.crowd - skips) - have)
     FROM (
         SELECT count(*) FILTER (WHERE v.counted) AS have,
-               count(*) FILTER (WHERE v.winner IS NULL AND v.labeller = batches.labeller AND {_STANDS}) AS skips
+               count(*) FILTER (WHERE winner IS NULL AND v.labeller = batches.labeller AND {_STANDS}) AS skips
         FROM votes v WHERE v.pair = pairs.id
     )
 )
@@ -157,7 +154,7 @@ class StoreFile:
             self._db.execute("BEGIN IMMEDIATE")
             yield self._db
 
-    def recount(self, scope: str = "1", *values: Any) -> None:
+    def recount(self, scope: str, *values: Any) -> None:
         """Work out again which votes count and how many are missing, for the `pairs` that match `scope`."""
         with self.writing() as db:
             db.execute(_COUNT_VOTES.format(scope=scope), values)

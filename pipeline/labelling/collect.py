@@ -2,22 +2,47 @@
 
 from pathlib import Path
 
+from ...data.progress import say
 from ...data.store import Store
 from ...data.store_file import FILE, PEOPLE
+from .answers import import_answers
+from .export import export_round
+from .quality import describe
 from .scorer import Scorer, label_by_score
-from .settings import LabellingSettings
+from .settings import LLM, LabellingSettings
+from .waiting import wait_until_full
 
-__all__ = ["Scorer", "collect", "needs_scorer"]
+__all__ = ["Scorer", "collect", "describe", "export_round", "import_answers", "needs_scorer"]
 
 
 def needs_scorer(labeller: str) -> bool:
-    return labeller not in (PEOPLE, FILE, "llm")
+    return labeller not in (PEOPLE, FILE, LLM)
 
 
 def collect(
     store: Store, round: int, settings: LabellingSettings, folder: Path, scorer: Scorer | None = None
 ) -> None:
-    """Return once the round is full."""
-    if scorer is None:
+    """Return once the round is full. `folder` is where an exported file goes."""
+    if settings.labeller == PEOPLE:
+        from .people import label_by_people  # a web server is slow to import, and few commands need it
+
+        label_by_people(store, round, settings)
+    elif settings.labeller == LLM:
+        from .llm import label_by_llm
+
+        label_by_llm(store, round, settings)
+    elif settings.labeller == FILE:
+        _label_by_file(store, round, settings, folder)
+    elif scorer is not None:
+        label_by_score(store, round, scorer)
+    else:
         raise ValueError(f"the labeller {settings.labeller} needs a scorer")
-    label_by_score(store, round, scorer)
+
+
+def _label_by_file(store: Store, round: int, settings: LabellingSettings, folder: Path) -> None:
+    store.assign(round, FILE)
+    if not store.is_full(round):
+        path = export_round(store, round, settings, folder)
+        say(f"The pairs to label are in {path}")
+        say(f"Waiting for `prefloop import {store.path.parent} FILE`. You can stop, and run again later.")
+        wait_until_full(store, round)

@@ -1,0 +1,237 @@
+import json
+import re
+import socket
+import threading
+import time
+from email.utils import formatdate
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import httpx
+import pytest
+from pydantic import ValidationError
+
+from prefloop.data.errors import UserError
+from prefloop.data.records import Pair, Prompt, Vote
+from prefloop.pipeline.labelling import endpoint
+from prefloop.pipeline.labelling.collect import Scorer, collect, describe, needs_scorer
+from prefloop.pipeline.labelling.llm import read_verdict
+from prefloop.pipeline.labelling.settings import LabellingSettings
+
+KEY = "sk-test-0123456789"
+
+
+def by_score(store, name, score):
+    scorer = Scorer(name, lambda prompts, replies: [score(reply) for reply in replies])
+    collect(store, 1, LabellingSettings(labeller="judge.py:score"), store.path.parent, scorer)
+
+
+def test_the_higher_score_wins_and_equal_scores_tie(store, ask, preferred):
+    ask(2)
+    store.add_pairs(1, [Pair(Prompt("q"), "so", "so-so")])
+    by_score(store, "judge", lambda reply: "good" in reply)
+    assert preferred() == ["good 0", "good 1", "tie"]
+    assert {(vote.annotator, vote.source) for vote in store.votes()} == {("judge", "model")}
+    assert [needs_scorer(name) for name in ("people", "file", "llm", "a/b")] == [False, False, False, True]
+
+
+def test_a_changed_judge_replaces_the_last_but_no_person_and_nothing_is_scored_twice(store, ask, preferred):
+    ask(2)
+    store.add_vote(1, "people", Vote(store.pairs(1)[0], "tie", annotator="ann"))
+    by_score(store, "kind", lambda reply: "good" in reply)
+    by_score(store, "cruel", lambda reply: "poor" in reply)
+    assert preferred() == ["tie", "poor 1"]
+    store.assign(1, "people")
+    assert (preferred(), store.is_full(1)) == (["tie"], False)
+    by_score(store, "kind", pytest.fail)
+    assert preferred() == ["tie", "good 1"]
+
+
+def test_a_nan_stops_the_judge_and_keeps_its_earlier_work(store, ask):
+    ask(40)
+    with pytest.raises(UserError, match=r"NaN.*good 39"):
+        by_score(store, "judge", lambda reply: float("nan") if reply == "good 39" else 0)
+    assert store.round_progress(1) == (32, 40)
+
+
+def fair(question):
+    return "Hm.\nVerdict: " + ("A" if re.search(r"<reply-A-\w+>\ngood", question) else "B")
+
+
+class Model(BaseHTTPRequestHandler):
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.seen.append((self.path, self.headers["Authorization"], request))
+        answer = self.server.answer(request["messages"][0]["content"])
+        if isinstance(answer, str):
+            answer = 200, {}, {"choices": [{"message": {"content": answer}, "finish_reason": "stop"}]}
+        status, headers, body = answer
+        self.send_response(status)
+        for header in headers.items():
+            self.send_header(*header)
+        self.end_headers()
+        self.wfile.write(json.dumps(body).encode())
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server(store, monkeypatch):
+    monkeypatch.setenv("PREFLOOP_JUDGE_KEY", KEY)
+    monkeypatch.setattr(endpoint, "FIRST_WAIT", 0.001)
+    with ThreadingHTTPServer(("127.0.0.1", 0), Model) as server:
+        server.seen, server.answer, server.host = [], fair, f"http://127.0.0.1:{server.server_port}"
+
+        def judge(**llm):
+            llm = {"url": f"{server.host}/v1/", "model": "m"} | llm
+            collect(store, 1, LabellingSettings(labeller="llm", llm=llm), store.path.parent)
+
+        server.judge = judge
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.shutdown()
+
+
+def test_both_orders_are_asked_once_and_the_key_stays_out_of_the_run(store, ask, server, preferred, capsys):
+    ask(5)
+    server.answer = lambda question: f"Your key is {KEY}. {fair(question)}"
+    server.judge()
+    server.judge()
+    assert preferred() == [f"good {n}" for n in range(5)]
+    assert {vote.source for vote in store.votes()} == {"model"}
+    assert [seen[:2] for seen in server.seen] == [("/v1/chat/completions", f"Bearer {KEY}")] * 10
+    assert capsys.readouterr().err.count(server.host) == 1
+    assert KEY.encode() not in store.path.read_bytes()
+
+
+def test_another_providers_key_is_not_sent(ask, server, monkeypatch):
+    ask(1)
+    monkeypatch.delenv("PREFLOOP_JUDGE_KEY")
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    server.judge()
+    assert [seen[1] for seen in server.seen] == [None, None]
+
+
+def test_a_judge_that_prefers_a_position_gives_ties(ask, server, preferred):
+    ask(2)
+    server.answer = lambda _: "Verdict: A"
+    server.judge()
+    assert preferred() == ["tie", "tie"]
+
+
+def test_as_many_requests_are_in_flight_as_allowed_and_no_more(ask, server):
+    ask(6)
+    together, room, crowded = threading.Barrier(3, timeout=20), threading.Semaphore(3), []
+
+    def answer(question):
+        crowded.append(not room.acquire(blocking=False))
+        together.wait()
+        room.release()
+        return fair(question)
+
+    server.answer = answer
+    server.judge(concurrency=3)
+    assert crowded == [False] * 12
+
+
+def test_retries_wait_as_long_as_they_are_asked_to(ask, server, preferred, monkeypatch):
+    ask(1)
+    waits, clock = [], time.monotonic
+
+    async def sleep(seconds):
+        waits.append(seconds)
+
+    monkeypatch.setattr(endpoint.asyncio, "sleep", sleep)
+    monkeypatch.setattr(time, "monotonic", lambda: clock() + sum(waits))
+    troubles = [(503, {}, "busy"), (429, {"Retry-After": "120"}, "slow down")]
+    server.answer = lambda question: troubles.pop() if troubles else fair(question)
+    server.judge()
+    assert (preferred(), waits[0]) == (["good 0"], pytest.approx(120, abs=10))
+    date = httpx.Headers({"Retry-After": formatdate(time.time() + 500, usegmt=True)})
+    assert endpoint._asked_wait(date) == pytest.approx(500, abs=10)
+
+
+def test_half_a_pair_is_not_paid_for_again_after_an_outage(ask, server, preferred):
+    ask(1)
+    server.answer = lambda question: fair(question) if len(server.seen) == 1 else (500, {}, "down")
+    with pytest.raises(UserError, match="keeps failing"):
+        server.judge(retries=2)
+    assert len(server.seen) == 4
+    server.answer = fair
+    server.judge()
+    assert (len(server.seen), preferred()) == (5, ["good 0"])
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [
+        "Both have merits.",
+        (400, {}, "too long"),
+        (200, {}, {"choices": []}),
+        (200, {}, {"choices": [{"message": {"content": "Verdict: A"}, "finish_reason": "length"}]}),
+    ],
+)
+def test_a_pair_without_a_verdict_is_set_aside_not_counted(store, ask, server, bad):
+    ask(5)
+    server.answer = lambda question: bad if "q3" in question else fair(question)
+    server.judge()
+    assert (describe(store, 1), store.is_full(1)) == ("4 of 5 pairs labelled, 4 votes, 1 set aside", True)
+
+
+def test_a_judge_that_never_gives_a_verdict_is_stopped_early(store, ask, server):
+    ask(100)
+    server.answer = lambda _: "Lovely weather."
+    for _ in range(2):
+        with pytest.raises(UserError, match="Lovely weather"):
+            server.judge(concurrency=1)
+    assert (len(server.seen), store.round_progress(1)) == (8, (0, 100))
+
+
+@pytest.mark.parametrize(
+    ("status", "headers", "cause"),
+    [
+        (401, {}, "PREFLOOP_JUDGE_KEY"),
+        (404, {}, "labelling.llm.url"),
+        (307, {"Location": "/elsewhere"}, "HTTP 307"),
+        (429, {"Retry-After": "86400"}, "86400 s"),
+    ],
+)
+def test_what_no_retry_can_mend_stops_at_once_without_showing_the_key(ask, server, status, headers, cause):
+    ask(3)
+    server.answer = lambda _: (status, headers, f"no: {KEY}")
+    with pytest.raises(UserError, match=cause) as error:
+        server.judge(concurrency=1)
+    assert KEY not in str(error.value) and len(server.seen) == 1
+
+
+def test_an_endpoint_that_is_not_there_is_named(ask, server):
+    ask(1)
+    with socket.socket() as silent, pytest.raises(UserError, match="Cannot reach"):
+        silent.bind(("127.0.0.1", 0))
+        server.judge(url=f"http://127.0.0.1:{silent.getsockname()[1]}/v1")
+
+
+@pytest.mark.parametrize("url", [None, "localhost/v1", "http://me:pw@localhost/v1", "http://localhost?key=k"])
+def test_the_endpoint_has_no_default_and_holds_no_secret(url):
+    with pytest.raises(ValidationError, match=r"llm\.url"):
+        LabellingSettings(labeller="llm", llm={"url": url, "model": "m"})
+
+
+@pytest.mark.parametrize(
+    ("answer", "verdict"),
+    [
+        ("B", "b"),
+        ("Close.\n\n**Verdict:** Reply A.\n", "a"),
+        ("A is rude. Final verdict: [[B]]", "b"),
+        ("<think>Verdict: A</think>verdict: TIE", "tie"),
+        ('Reply A says\n"Verdict: A"\nwhich I ignore.', None),
+        ("<think>So far,\nVerdict: A", None),
+        ("Verdict: A or B", None),
+        ("Verdict: not A", None),
+        ('"Verdict: A", "Verdict: B" or "Verdict: tie".', None),
+        ("A good question", None),
+        ("", None),
+    ],
+)
+def test_only_a_clear_closing_verdict_is_read(answer, verdict):
+    assert read_verdict(answer) == verdict
