@@ -15,15 +15,15 @@ def say(message: str) -> None:
         tqdm.write(message, file=sys.stderr)
 
 
-def progress(title: str, total: int, unit: str, done: int = 0) -> tqdm:
-    """A bar with the time left. Quick jobs show none, and a log file gets a line every half minute."""
+def progress(title: str | None, total: int, unit: str, done: int = 0) -> tqdm:
+    """A bar with the time left. Quick or untitled jobs show none; a log file gets one every half minute."""
     live = sys.stderr.isatty()
     return tqdm(
         desc=title,
         total=total,
         initial=done,
         unit=f" {unit}",
-        disable=not _is_main(),
+        disable=title is None or not _is_main(),
         leave=False,
         delay=1 if live else 10,
         mininterval=0.2 if live else 30,

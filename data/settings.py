@@ -1,6 +1,8 @@
-"""The base of every section of the config."""
+"""The base of every section of the config, and the section about chats."""
 
-from pydantic import BaseModel, ConfigDict
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field
 
 
 class Settings(BaseModel):
@@ -13,3 +15,14 @@ class Settings(BaseModel):
         coerce_numbers_to_str=True,
         use_attribute_docstrings=True,
     )
+
+
+class ChatSettings(Settings):
+    use_template: bool = True
+    """Where a model has a chat template, plain prompts become user turns. false continues them as text."""
+    system_prompt: str | None = None
+    """For prompts that have no system message."""
+    tools: list[dict[str, Any]] | None = None
+    """Tool schemas, for prompts that bring none."""
+    options: dict[str, Any] = Field(default_factory=dict)
+    """Passed to the chat template, such as {enable_thinking: false}."""

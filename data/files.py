@@ -1,0 +1,70 @@
+"""Writing files and folders so that a crash leaves the old one or the new one, and naming them by content."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from .errors import UserError
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yields a draft path. The file or folder made there takes the place of `path` once it is whole."""
+    draft, old = path.with_name(f".{path.name}.draft"), path.with_name(f".{path.name}.old")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    remove(draft)
+    try:
+        yield draft
+        for file in filter(Path.is_file, [draft, *draft.rglob("*")]):
+            with file.open("rb+") as handle:
+                os.fsync(handle.fileno())
+        remove(old)
+        if path.is_dir():
+            path.rename(old)
+        draft.replace(path)
+    finally:
+        remove(draft)
+    remove(old)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as draft:
+        draft.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=1, ensure_ascii=False, allow_nan=False) + "\n")
+
+
+def read_versioned(path: Path, version: int) -> dict[str, Any]:
+    """One of our JSON files, refused if its `format` is not the one that this release reads."""
+    try:
+        value = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise UserError(f"{path} is damaged: {error}") from None
+    found = value.get("format") if isinstance(value, dict) else None
+    if found != version:
+        raise UserError(f"{path} has format {found}, and this release of prefloop reads format {version}")
+    return value
+
+
+def content_hash(files: Iterable[Path]) -> str:
+    hasher = xxhash.xxh3_128()
+    for file in sorted(files):
+        with file.open("rb") as handle:
+            while block := handle.read(1 << 22):
+                hasher.update(block)
+    return hasher.hexdigest()

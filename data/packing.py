@@ -1,0 +1,78 @@
+"""Grouping token sequences into batches, and laying a batch out so that shared beginnings appear once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import compress, count
+from operator import ne
+
+import numpy as np
+
+Ids = list[int]
+
+
+@dataclass(frozen=True)
+class Span:
+    """A sequence, and the position from which its hidden states are wanted."""
+
+    ids: Ids
+    start: int
+
+    def __len__(self) -> int:
+        return len(self.ids) - self.start
+
+
+@dataclass(frozen=True)
+class Packed:
+    """Sequences as one row of tokens: a prefix tree, flattened."""
+
+    ids: np.ndarray  # [tokens]
+    positions: np.ndarray  # [tokens], each token's place in its own sequence
+    slots: list[np.ndarray]  # for each sequence, where its tokens lie in the row
+    shared: list[int]  # for each sequence, how many of its first tokens another sequence put there
+
+
+def common_prefix(a: Sequence, b: Sequence) -> int:
+    return next(compress(count(), map(ne, a, b)), min(len(a), len(b)))
+
+
+def pack(sequences: Sequence[Ids]) -> Packed:
+    """In sorted order, a sequence shares the most with the one just before it."""
+    ids: Ids = []
+    positions: Ids = []
+    slots = [np.empty(0, dtype=np.int64)] * len(sequences)
+    shared = [0] * len(sequences)
+    previous, previous_slots = [], np.empty(0, dtype=np.int64)
+    for index in sorted(range(len(sequences)), key=sequences.__getitem__):
+        sequence = sequences[index]
+        known = shared[index] = common_prefix(previous, sequence)
+        fresh = np.arange(len(ids), len(ids) + len(sequence) - known)
+        slots[index] = np.concatenate([previous_slots[:known], fresh])
+        ids += sequence[known:]
+        positions += range(known, len(sequence))
+        previous, previous_slots = sequence, slots[index]
+    return Packed(np.array(ids), np.array(positions), slots, shared)
+
+
+def packed_batches(sequences: Sequence[Ids], budget: int) -> list[list[int]]:
+    """Indices of batches that pack into at most `budget` tokens. A longer sequence goes alone."""
+    batches: list[list[int]] = []
+    used, previous = 0, []
+    for index in sorted(range(len(sequences)), key=sequences.__getitem__):
+        sequence = sequences[index]
+        used += len(sequence) - common_prefix(previous, sequence)
+        if not batches or used > budget:
+            batches.append([])
+            used = len(sequence)
+        batches[-1].append(index)
+        previous = sequence
+    return batches
+
+
+def padded_batches(lengths: Sequence[int], budget: int, most_rows: int | None = None) -> list[list[int]]:
+    """Indices of batches of like lengths that hold at most `budget` tokens once padded."""
+    batches: list[list[int]] = []
+    for index in sorted(range(len(lengths)), key=lengths.__getitem__):
+        if not batches or len(batches[-1]) == most_rows or (len(batches[-1]) + 1) * lengths[index] > budget:
+            batches.append([])
+        batches[-1].append(index)
+    return batches

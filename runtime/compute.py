@@ -1,0 +1,44 @@
+"""This process's device, precision and batch sizes."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..data.errors import UserError
+from .settings import Precision
+
+
+def has_bf16(device: torch.device) -> bool:
+    """Whether the hardware multiplies in bf16. Emulation is many times slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    features = torch.cpu.get_capabilities()
+    return device.type == "cpu" and any(features.get(name) for name in ("avx512_bf16", "amx_bf16"))
+
+
+@dataclass(frozen=True)
+class Compute:
+    device: torch.device
+    dtype: torch.dtype  # of matrix products; trained weights and the residual stream stay in fp32
+    batch_tokens: int  # in one forward pass
+
+    @classmethod
+    def detect(
+        cls,
+        device: torch.device | None = None,
+        precision: Precision = "auto",
+        batch_tokens: int | None = None,
+    ) -> "Compute":
+        device = device or torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        if precision == "bf16" and device.type not in ("cpu", "cuda"):
+            raise UserError(f"compute.precision=bf16 is not supported on {device.type}")
+        bf16 = precision == "bf16" or (precision == "auto" and has_bf16(device))
+        budget = batch_tokens or (768 if device.type == "cpu" else 4096)
+        return cls(device, torch.bfloat16 if bf16 else torch.float32, budget)
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+
+    def tensor(self, values: Any) -> torch.Tensor:
+        return torch.as_tensor(values, device=self.device)

@@ -1,0 +1,126 @@
+"""Loading Hugging Face models and their tokenizers, ready for our forward pass."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedModel
+from transformers.activations import NewGELUActivation
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.pytorch_utils import Conv1D
+from transformers.utils import logging
+
+from ..data.errors import UserError
+from ..data.settings import ChatSettings
+from ..data.tokens import Tokens
+from .attention import PACKED, can_pack
+from .compute import Compute
+from .hub import ModelFiles, locate
+from .settings import LoraSettings
+
+logging.set_verbosity_error()
+logging.disable_progress_bar()
+
+
+def load_model(kind: Any, files: ModelFiles, base: ModelFiles | None = None) -> PreTrainedModel:
+    """Loads with the Auto class `kind`, on the CPU in fp32. An adapter is merged into its `base`."""
+    if files.adapted:
+        from peft import PeftModel
+
+        base = base or locate(files.adapted)
+        adapted: Any = PeftModel.from_pretrained(load_model(kind, base), files.folder, torch_device="cpu")
+        return adapted.merge_and_unload().requires_grad_(True)
+    try:
+        model, info = kind.from_pretrained(
+            files.folder,
+            dtype=torch.float32,
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+    except (OSError, ValueError) as error:
+        raise UserError(f"{files.name} does not load: {str(error).splitlines()[0]}") from None
+    if missing := sorted(key for key in info["missing_keys"] if not key.startswith("pooler.")):
+        raise UserError(f"{files.name} is not a trained {type(model).__name__}: it has no {missing[0]}")
+    return model
+
+
+def prepare(model: PreTrainedModel, compute: Compute) -> None:
+    """Moves a model to the device and onto the fast path. Call it after freezing what stays frozen.
+
+    Models stay in eval mode for good, also in training, which turns off every kind of dropout.
+    """
+    model.eval()
+    if can_pack(model.config):
+        model.set_attn_implementation(PACKED)
+    elif getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
+        model.set_attn_implementation("eager")  # the default kernel leaves the cap out
+    for parent in model.base_model.modules():
+        for name, child in parent.named_children():
+            if isinstance(child, NewGELUActivation):
+                setattr(parent, name, nn.GELU(approximate="tanh"))  # the same function in one kernel
+            elif isinstance(child, nn.Linear | Conv1D) and not child.weight.requires_grad:
+                child.to(compute.dtype)  # what autocast would otherwise do on every call
+    nn.Module.to(model, compute.device)
+
+
+def load_frozen(
+    kind: Any, files: ModelFiles, compute: Compute, base: ModelFiles | None = None
+) -> PreTrainedModel:
+    model = load_model(kind, files, base).requires_grad_(False)
+    prepare(model, compute)
+    return model
+
+
+def add_lora(model: PreTrainedModel, settings: LoraSettings, saved: ModelFiles | None = None) -> Any:
+    """Puts a new or a saved adapter into the model and freezes the rest. Returns peft's handle on it."""
+    from peft import LoraConfig, PeftModel, get_peft_model
+
+    if saved is not None:
+        return PeftModel.from_pretrained(model, saved.folder, is_trainable=True, torch_device="cpu")
+    config = LoraConfig(
+        r=settings.rank,
+        lora_alpha=settings.alpha,  # pyright: ignore[reportArgumentType]
+        target_modules=settings.targets or "all-linear",
+        fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in model.modules()),
+    )
+    try:
+        adapted = get_peft_model(model, config)
+    except ValueError as error:
+        raise UserError(f"lora.targets: {str(error).splitlines()[0]}") from None
+    if hasattr(model.get_output_embeddings(), "base_layer"):
+        raise UserError("lora.targets may not name the vocabulary head")
+    return adapted
+
+
+def checkpoint_activations(model: PreTrainedModel) -> None:
+    """Layers recompute only when flagged as training. Flagging them alone leaves the dropout inside off."""
+    model.activation_checkpointing_enable()
+    for layer in model.modules():
+        if isinstance(layer, GradientCheckpointingLayer):
+            layer.training = True
+
+
+def load_tokens(files: ModelFiles, chat: ChatSettings, stop_tokens: Sequence[str] = ()) -> Tokens:
+    if files.adapted:
+        files = locate(files.adapted)
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(files.folder, trust_remote_code=False)
+        config = AutoConfig.from_pretrained(files.folder, trust_remote_code=False).get_text_config()
+    except (OSError, ValueError) as error:
+        raise UserError(f"{files.name} does not load: {str(error).splitlines()[0]}") from None
+    if not tokenizer.encode("a", add_special_tokens=False):
+        raise UserError(f"{files.name} has no tokenizer files")
+    has_own = (files.folder / "generation_config.json").exists()
+    ends = getattr(
+        GenerationConfig.from_pretrained(files.folder) if has_own else config, "eos_token_id", None
+    )
+    stops = [] if ends is None else [ends] if isinstance(ends, int) else list(ends)
+    for token in stop_tokens:
+        ids = tokenizer.encode(token, add_special_tokens=False)
+        if len(ids) != 1:
+            raise UserError(f"policy.stop_tokens: {token!r} is {len(ids)} tokens of {files.name}, not one")
+        stops += ids
+    positions = getattr(config, "max_position_embeddings", None) or 1 << 20
+    return Tokens(tokenizer, chat, min(positions, tokenizer.model_max_length), stops)

@@ -1,0 +1,106 @@
+"""The processes of one launch: sharing work out, and agreeing on results and errors."""
+
+import ctypes
+import os
+import platform
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import psutil
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator, DistributedDataParallelKwargs
+from accelerate.tracking import get_available_trackers
+
+from ..data.errors import UserError
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+class Ranks:
+    def __init__(
+        self, threads: int | None = None, trackers: Sequence[str] = (), logs: str | None = None
+    ) -> None:
+        _keep_freed_memory()
+        if any(os.environ.get(f"ACCELERATE_USE_{name}") == "true" for name in ("FSDP", "DEEPSPEED")):
+            raise UserError("sharded training (FSDP, DeepSpeed) is not supported: launch with plain DDP")
+        if missing := set(trackers) - set(map(str, get_available_trackers())):
+            raise UserError(f"compute.trackers: {missing.pop()} is unknown to accelerate, or not installed")
+        ddp = DistributedDataParallelKwargs(
+            broadcast_buffers=False, gradient_as_bucket_view=True, find_unused_parameters=True
+        )
+        self.accelerator = Accelerator(
+            cpu=not torch.accelerator.is_available(),
+            mixed_precision="no",  # `Compute` casts, so that sampling and training agree
+            log_with=list(trackers) or None,
+            project_dir=logs,
+            kwargs_handlers=[ddp],
+        )
+        self.rank, self.size = self.accelerator.process_index, self.accelerator.num_processes
+        self.is_main = self.rank == 0
+        if threads := threads or _threads_under_launcher():
+            torch.set_num_threads(threads)
+        # People may label for days while the other ranks wait. A rank that dies is still noticed at once.
+        self._group = dist.new_group(backend="gloo", timeout=timedelta(days=365)) if self.size > 1 else None
+
+    def each(self, work: Callable[[], Result]) -> list[Result]:
+        """Every rank's result, on every rank. A user's mistake on one rank is raised on all."""
+        if self.size == 1:
+            return [work()]
+        try:
+            mine: Any = work()
+        except (UserError, OSError, FloatingPointError) as error:
+            mine = error
+        results: list[Any] = [None] * self.size
+        dist.all_gather_object(results, mine, group=self._group)
+        for result in results:
+            if isinstance(result, Exception):
+                raise result
+        return results
+
+    def on_main(self, work: Callable[[], Result]) -> Result:
+        """Runs on the main process alone. The others wait, and get its result."""
+        results: list[Any] = self.each(lambda: work() if self.is_main else None)
+        return results[0]
+
+    @contextmanager
+    def tracking(self) -> Iterator[None]:
+        """Opens accelerate's trackers, on the main process."""
+        if self.accelerator.log_with:
+            self.accelerator.init_trackers("prefloop")
+        try:
+            yield
+        finally:
+            for tracker in self.accelerator.trackers:
+                tracker.finish()
+
+    def share(self, items: Sequence[Item]) -> Sequence[Item]:
+        """This rank's part. Neighbours stay together, because they often share a prompt."""
+        return items[len(items) * self.rank // self.size : len(items) * (self.rank + 1) // self.size]
+
+    def map(self, work: Callable[[Sequence[Item]], Sequence[Result]], items: Sequence[Item]) -> list[Result]:
+        """One result for each item, in order and on every rank, with each rank doing its share."""
+        mine = self.share(items)
+        return [result for part in self.each(lambda: work(mine) if mine else []) for result in part]
+
+
+def _threads_under_launcher() -> int | None:
+    """`accelerate launch` gives each process one thread unless told otherwise. Share the cores instead."""
+    if "ACCELERATE_MIXED_PRECISION" not in os.environ or os.environ.get("OMP_NUM_THREADS") != "1":
+        return None
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    on_one_machine = os.environ.get("MASTER_ADDR", "localhost") in ("localhost", "127.0.0.1")
+    local = os.environ.get("WORLD_SIZE" if on_one_machine else "LOCAL_WORLD_SIZE", "1")
+    return max(1, min(allowed, psutil.cpu_count(logical=False) or allowed) // int(local))
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands large freed blocks back to the kernel, so every big tensor pays for fresh pages."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_threshold, 1 << 28)
+        libc.mallopt(trim_threshold, (1 << 31) - 1)

@@ -1,0 +1,27 @@
+"""The sections of the config about hardware and adapters."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from ..data.settings import Settings
+
+Precision = Literal["auto", "bf16", "fp32"]
+
+
+class ComputeSettings(Settings):
+    precision: Precision = "auto"
+    """auto computes in bf16 where the hardware has it. Trained weights are always fp32."""
+    batch_tokens: int | None = Field(None, ge=1)
+    """Tokens in one forward pass. Lower it to save memory. null is 768 on a CPU and 4,096 on a GPU."""
+    threads: int | None = Field(None, ge=1)
+    """CPU threads of each process. null shares out the cores."""
+    trackers: list[str] = Field(default_factory=list)
+    """accelerate trackers that also get the metrics, such as [tensorboard]."""
+
+
+class LoraSettings(Settings):
+    rank: int = Field(16, ge=1)
+    alpha: float = Field(32, gt=0)
+    targets: list[str] | None = None
+    """Names of the layers to adapt. null adapts every linear layer but the vocabulary head."""
