@@ -1,0 +1,104 @@
+"""A frozen model's view of each reply, and a cache of those views."""
+
+import sqlite3
+from collections.abc import Sequence
+from contextlib import closing
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import AutoConfig, AutoModel, AutoModelForTextEncoding, PreTrainedModel
+
+from ..data.packing import Span
+from ..data.progress import progress
+from ..data.records import Content, Prompt, digest
+from ..data.settings import ChatSettings
+from ..data.tokens import Encoded
+from ..runtime.compute import Compute
+from ..runtime.forward import hidden_states, over_batches
+from ..runtime.hub import ModelFiles
+from ..runtime.models import load_frozen, load_tokens
+from ..runtime.ranks import Ranks
+from .settings import RewardSettings
+
+
+class Backbone:
+    def __init__(
+        self, files: ModelFiles, settings: RewardSettings, chat: ChatSettings, compute: Compute
+    ) -> None:
+        self.files, self.settings, self.compute = files, settings, compute
+        self.tokens = load_tokens(files, chat)
+
+    @cached_property
+    def model(self) -> PreTrainedModel:
+        """Loaded on first use: a refit on cached features never needs it."""
+        two_halves = (
+            not self.files.adapted and AutoConfig.from_pretrained(self.files.folder).is_encoder_decoder
+        )
+        return load_frozen(AutoModelForTextEncoding if two_halves else AutoModel, self.files, self.compute)
+
+    def encode(self, prompts: Sequence[Prompt], replies: Sequence[Content]) -> list[Encoded]:
+        limits = self.settings.max_prompt_tokens, self.settings.max_reply_tokens
+        return [self.tokens.exchange(prompt, reply, *limits) for prompt, reply in zip(prompts, replies)]
+
+    def pool(self, texts: Sequence[Encoded]) -> Tensor:
+        """One batch's features: [texts, 3 × hidden].
+
+        They are the reply's mean state two thirds of the way up, its mean state at the top, and its last state.
+        """
+        spans = [Span(text.ids, min(len(text.prompt), len(text.ids) - 1)) for text in texts]
+        layer = -(-2 * self.model.config.get_text_config().num_hidden_layers // 3)
+        states = hidden_states(self.model, spans, self.compute, layer)
+        top = states.shape[1] // 2
+        replies = states.split([len(span) for span in spans])
+        return torch.stack([torch.cat([reply.mean(0), reply[-1, top:]]) for reply in replies])
+
+    def features(self, texts: Sequence[Encoded], title: str | None = None) -> Tensor:
+        def work(batch: list[int]) -> Tensor:
+            return self.pool([texts[index] for index in batch]).cpu()
+
+        return torch.stack(over_batches(self.model, [text.ids for text in texts], self.compute, work, title))
+
+
+def cached_features(backbone: Backbone, texts: Sequence[Encoded], cache: Path, ranks: Ranks) -> Tensor:
+    """Features keyed on the backbone's content and the token ids. An interrupted pass keeps what it has done."""
+    keys = [digest(backbone.files.fingerprint, text.prompt, text.reply) for text in texts]
+    known = ranks.on_main(lambda: _read(cache, set(keys)))
+    # In this order, texts that share a prompt land in the same slice.
+    missing = sorted(
+        {key: text for key, text in zip(keys, texts) if key not in known}.items(),
+        key=lambda item: item[1].ids,
+    )
+
+    def compute(items: Sequence[tuple[str, Encoded]]) -> list[bytes]:
+        return [row.numpy().tobytes() for row in backbone.features([text for _, text in items])]
+
+    step = 256 * ranks.size
+    with progress("reading replies", len(missing), "texts") as bar:
+        for start in range(0, len(missing), step):
+            part = missing[start : start + step]
+            fresh = dict(zip((key for key, _ in part), ranks.map(compute, part)))
+            ranks.on_main(lambda fresh=fresh: _write(cache, fresh))
+            known |= fresh
+            bar.update(len(part))
+    return torch.from_numpy(np.stack([np.frombuffer(known[key], dtype=np.float32) for key in keys]))
+
+
+def _open(cache: Path) -> closing[sqlite3.Connection]:
+    cache.parent.mkdir(parents=True, exist_ok=True)
+    database = sqlite3.connect(cache)
+    database.execute("CREATE TABLE IF NOT EXISTS features_1 (key TEXT PRIMARY KEY, vector BLOB)")
+    return closing(database)
+
+
+def _read(cache: Path, keys: set[str]) -> dict[str, bytes]:
+    with _open(cache) as database:
+        rows = (database.execute("SELECT * FROM features_1 WHERE key = ?", (key,)).fetchone() for key in keys)
+        return dict(filter(None, rows))
+
+
+def _write(cache: Path, vectors: dict[str, bytes]) -> None:
+    with _open(cache) as database, database:
+        database.executemany("INSERT OR REPLACE INTO features_1 VALUES (?, ?)", vectors.items())
