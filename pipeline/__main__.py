@@ -1,0 +1,5 @@
+"""For `accelerate launch -m prefloop.pipeline`."""
+
+from .cli import main
+
+main()

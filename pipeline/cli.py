@@ -1,0 +1,137 @@
+"""The `prefloop` command. Each command imports its own work, so that `--help` and mistakes answer at once."""
+
+import os
+import sqlite3
+import sys
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from ..data.errors import UserError
+
+app = typer.Typer(
+    help="Tune a language model to your preferences with few labels. Try: prefloop run quickstart run_dir=demo",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+ConfigName = Annotated[
+    str, typer.Argument(metavar="CONFIG", help="A YAML file, a bundled name or a run folder.")
+]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as ppo.steps=20.")
+]
+RunDir = Annotated[Path, typer.Argument(metavar="RUN_DIR")]
+Model = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A reward model: ours, Hugging Face's or file.py:function.")
+]
+File = Annotated[str, typer.Argument(metavar="FILE", help="A preference file.")]
+Columns = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--column", metavar="FIELD=COLUMN", help="For a layout that is not recognised: prompt=question."
+    ),
+]
+
+STAGES = {
+    "run": "Every stage that the config calls for. Run again, it continues where it stopped.",
+    "sft": "Train on demonstrations, as the start for the other stages.",
+    "query": "Sample replies, and pick the pairs that the ensemble disagrees on.",
+    "label": "Collect votes on this round's pairs.",
+    "reward": "Fit the reward ensemble to all votes, and report on it.",
+    "ppo": "Tune the policy against the reward.",
+    "evaluate": "Score the checkpoints from one shared sample, and recommend one.",
+}
+
+
+def _add_stage(name: str, summary: str) -> None:
+    @app.command(name, help=summary)
+    def stage(config: ConfigName, overrides: Overrides = None) -> None:
+        from .config_file import load_config
+
+        checked = load_config(config, overrides or [])
+
+        from .stages.loop import execute
+
+        execute(name, checked)
+
+
+for _name, _summary in STAGES.items():
+    _add_stage(_name, _summary)
+
+
+def _mapping(columns: list[str] | None) -> dict[str, str]:
+    if wrong := [column for column in columns or [] if "=" not in column]:
+        raise UserError(f"--column {wrong[0]} is not of the form FIELD=COLUMN")
+    return dict(column.split("=", 1) for column in columns or [])
+
+
+@app.command()
+def init(path: Annotated[Path, typer.Argument(metavar="[FILE]")] = Path("prefloop.yaml")) -> None:
+    """Write a starter config, with every key explained."""
+    from .config import Config
+    from .config_file import commented
+
+    if path.exists():
+        raise UserError(f"{path} exists already; name another file")
+    header = f"# Set data.prompts, and labelling.labeller or data.preferences. Then: prefloop run {path}\n\n"
+    path.write_text(header + commented(Config()) + "\n", encoding="utf-8")
+    print(f"Wrote {path}. Fill it in, then: prefloop run {path}")
+
+
+@app.command()
+def status(run_dir: RunDir) -> None:
+    """Say where a run stands, and what to do next."""
+    from .status import describe_run
+
+    print(describe_run(run_dir))
+
+
+@app.command()
+def convert(
+    file: Annotated[
+        str, typer.Argument(metavar="FILE", help="A preference file, a labels.db or a run folder.")
+    ],
+    to: Annotated[
+        Literal["votes", "trl"], typer.Option(help="Our layout, or prompt, chosen and rejected.")
+    ] = "votes",
+    column: Columns = None,
+) -> None:
+    """Write any preference file, or a run's votes, as JSON Lines on stdout."""
+    from ..data.writing import write_votes
+    from .votes import load_votes
+
+    write_votes(load_votes(file, _mapping(column)), sys.stdout, to)
+
+
+@app.command()
+def score(model: Model, file: File, column: Columns = None) -> None:
+    """Write the file's rows with score_a, score_b, p_a and disagreement added."""
+    from .scoring import score_file
+
+    score_file(model, file, _mapping(column), sys.stdout)
+
+
+def main() -> None:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    sys.stdout.reconfigure(encoding="utf-8")  # pyright: ignore[reportAttributeAccessIssue]
+    try:
+        app(prog_name="prefloop")
+    except UserError as error:
+        _fail(str(error), 2)
+    except (FileNotFoundError, PermissionError, NotADirectoryError, FileExistsError) as error:
+        _fail(f"{error.filename}: {error.strerror}", 2)
+    except OSError as error:
+        if error.errno is None:
+            raise
+        _fail(f"{error}. What was saved before is intact; mend the cause and run again", 1)
+    except sqlite3.OperationalError as error:
+        _fail(f"{error}. What was saved before is intact; mend the cause and run again", 1)
+
+
+def _fail(message: str, code: int) -> None:
+    print(f"prefloop: {message}", file=sys.stderr)
+    sys.exit(code)

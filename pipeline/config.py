@@ -1,0 +1,60 @@
+"""The one typed config. Sections that belong to one part of the code are defined beside it."""
+
+from pydantic import Field
+
+from ..data.settings import ChatSettings, Settings
+from ..reward_model.settings import RewardSettings
+from ..runtime.settings import ComputeSettings
+from .gvf.settings import EvaluateSettings
+from .labelling.settings import LabellingSettings
+from .ppo.settings import PPOSettings
+
+
+class PolicySettings(Settings):
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    """The causal language model to tune: a Hub name or a folder."""
+    max_new_tokens: int = Field(128, ge=1)
+    """The longest reply."""
+    temperature: float = Field(1.0, gt=0)
+    """For every sample of the run, and saved with the policy."""
+    max_prompt_tokens: int = Field(1024, ge=2)
+    """A longer prompt loses its start."""
+    stop_tokens: list[str] = Field(default_factory=list)
+    """Tokens that end a reply, beside those that the checkpoint and its template name."""
+
+
+class DataSettings(Settings):
+    prompts: str | None = None
+    """The prompts to sample replies for. null takes those of data.preferences."""
+    preferences: str | None = None
+    """Votes that you already have."""
+    columns: dict[str, str] = Field(default_factory=dict)
+    """Our field names and your columns, for a layout that is not recognised: {prompt: question}."""
+    holdout: float = Field(0.1, ge=0, lt=1)
+    """The share of prompts that nothing is trained on, for honest figures."""
+    chat: ChatSettings = ChatSettings()
+
+
+class SFTSettings(Settings):
+    data: str | None = None
+    """Demonstrations to start from, or `preferred` for the winners of data.preferences. null skips the stage."""
+    epochs: float = Field(1.0, gt=0)
+    learning_rate: float = Field(2e-5, gt=0)
+    batch_size: int = Field(16, ge=1)
+    """Demonstrations in an optimiser step, over all processes."""
+    max_reply_tokens: int = Field(1024, ge=1)
+    """A longer demonstration is trained on up to here."""
+
+
+class Config(Settings):
+    run_dir: str = Field("runs/default", min_length=1)
+    """Where everything about this run is kept."""
+    seed: int = Field(0, ge=0)
+    policy: PolicySettings = PolicySettings()
+    data: DataSettings = DataSettings()
+    sft: SFTSettings = SFTSettings()
+    labelling: LabellingSettings = LabellingSettings()
+    reward: RewardSettings = RewardSettings()
+    ppo: PPOSettings = PPOSettings()
+    evaluate: EvaluateSettings = EvaluateSettings()
+    compute: ComputeSettings = ComputeSettings()

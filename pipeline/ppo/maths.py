@@ -1,0 +1,62 @@
+"""PPO's formulas, as pure functions. Shapes are [episodes, tokens], padded on the right, or flat [tokens]."""
+
+import math
+
+import torch
+from torch import Tensor
+
+
+def token_rewards(score: Tensor, log_ratio: Tensor, lengths: Tensor, kl_coef: float) -> Tensor:
+    """Every token pays for its divergence from the reference, and the last one collects the score.
+
+    log_ratio: the policy's log-probability minus the reference's, zero in the padding.
+    """
+    return (-kl_coef * log_ratio).scatter_add(1, lengths[:, None] - 1, score[:, None])
+
+
+def advantages(rewards: Tensor, values: Tensor, gamma: float, gae_lambda: float) -> Tensor:
+    """Generalised advantage estimates. Both inputs are zero in the padding, which ends each episode."""
+    estimates = rewards + gamma * torch.nn.functional.pad(values[:, 1:], (0, 1)) - values
+    for token in reversed(range(rewards.shape[1] - 1)):
+        estimates[:, token] += gamma * gae_lambda * estimates[:, token + 1]
+    return estimates
+
+
+def whiten(values: Tensor) -> Tensor:
+    return (values - values.mean()) / (values.std(correction=0) + 1e-8)
+
+
+def policy_loss(log_ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
+    """The clipped surrogate of each token. log_ratio: its log-probability now, minus that when it was drawn."""
+    ratio = log_ratio.exp()
+    return -torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)
+
+
+def value_loss(value: Tensor, old_value: Tensor, target: Tensor, clip: float | None) -> Tensor:
+    error = (value - target) ** 2
+    if clip is not None:
+        error = torch.maximum(error, (value.clamp(old_value - clip, old_value + clip) - target) ** 2)
+    return error / 2
+
+
+def update_size(log_ratio: Tensor) -> Tensor:
+    """Each token's unbiased and never negative estimate of KL(policy that drew it ‖ policy now)."""
+    return log_ratio.expm1() - log_ratio
+
+
+def adapt_kl_coef(kl_coef: float, kl: float, target: float) -> float:
+    """A proportional controller in log space, which moves β by at most about a tenth in a step."""
+    return kl_coef * math.exp(0.2 * max(-0.5, min(0.5, kl / target - 1)))
+
+
+def rate_scale(schedule: str, step: int, steps: int) -> float:
+    """The share of the learning rate at `step`, counted from 1."""
+    done = (step - 1) / steps
+    return {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[schedule]
+
+
+def ensemble_reward(members: Tensor, mode: str, caution: float) -> Tensor:
+    """members: [episodes, members], each centred for its prompt."""
+    if mode == "worst":
+        return members.amin(1)
+    return members.mean(1) - (caution * members.std(1, correction=0) if mode == "cautious" else 0)

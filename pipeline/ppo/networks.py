@@ -1,0 +1,60 @@
+"""Setting up a round's policy, reference and critic, in full or through LoRA."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from ...runtime.compute import Compute
+from ...runtime.hub import ModelFiles
+from ...runtime.models import add_lora, checkpoint_activations, prepare
+from ..policy import load_language_model, load_policy
+from .agent import Agent
+from .settings import PPOSettings
+
+
+@dataclass
+class Networks:
+    actor: Agent
+    critic: Agent  # the actor itself, where the trunk is shared
+    frozen: PreTrainedModel | None  # the reference, in full tuning
+    adapter: Any | None  # peft's handle on the policy, with LoRA
+
+    @property
+    def policy(self) -> PreTrainedModel:
+        return self.actor.model
+
+    @contextmanager
+    def reference(self) -> Iterator[PreTrainedModel]:
+        """The starting model. An adapter is never merged between rounds, so switching it off leads back there."""
+        if self.frozen is not None:
+            yield self.frozen
+        else:
+            assert self.adapter is not None
+            with self.adapter.disable_adapter():
+                yield self.policy
+
+
+def load_networks(
+    start: ModelFiles, latest: ModelFiles | None, settings: PPOSettings, compute: Compute, seed: int
+) -> Networks:
+    """`latest` is the policy that an earlier round left."""
+    torch.manual_seed(seed)
+    lora, separate = settings.lora, settings.critic == "separate"
+
+    def trainable(files: ModelFiles | None) -> tuple[PreTrainedModel, Any | None]:
+        model = load_language_model(start if lora or files is None else files)
+        adapter = add_lora(model, lora, files) if lora else None
+        prepare(model, compute)
+        if settings.activation_checkpointing:
+            checkpoint_activations(model)
+        return model, adapter
+
+    policy, adapter = trainable(latest)
+    actor = critic = Agent(policy, True, not separate, settings, compute)
+    if separate:
+        critic = Agent(trainable(None)[0].base_model, False, True, settings, compute)  # pyright: ignore
+    return Networks(actor, critic, None if lora else load_policy(start, compute), adapter)

@@ -1,0 +1,46 @@
+"""The point that an interrupted round goes on from: one safetensors file, replaced whole."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+
+from safetensors import safe_open
+from safetensors.torch import save_file
+
+from ...data.files import atomic
+from .trainer import Progress, Trainer
+
+FORMAT = "1"
+
+
+def save_point(trainer: Trainer, path: Path, key: str) -> None:
+    tensors = {
+        f"{number}/{name}": tensor
+        for number, learner in enumerate(trainer.learners.values())
+        for name, tensor in learner.state().items()
+    }
+    with atomic(path) as draft:
+        save_file(
+            tensors, draft, {"format": FORMAT, "key": key, "progress": json.dumps(asdict(trainer.progress))}
+        )
+
+
+def saved_progress(path: Path, key: str) -> Progress | None:
+    """How far the saved point is, if it belongs to a round with this key."""
+    if not path.exists():
+        return None
+    with safe_open(path, "pt") as file:
+        notes = file.metadata()
+    return (
+        Progress(**json.loads(notes["progress"]))
+        if (notes["format"], notes["key"]) == (FORMAT, key)
+        else None
+    )
+
+
+def restore_point(trainer: Trainer, path: Path, progress: Progress) -> None:
+    trainer.progress, learners = progress, list(trainer.learners.values())
+    with safe_open(path, "pt") as file:
+        for key in file.keys():  # noqa: SIM118
+            number, name = key.split("/")
+            learners[int(number)].restore(name, file.get_tensor(key))

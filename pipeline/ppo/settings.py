@@ -1,0 +1,80 @@
+"""The `ppo` section of the config."""
+
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from ...data.settings import Settings
+from ...runtime.settings import LoraSettings
+
+
+class PPOSettings(Settings):
+    reward_model: str | None = None
+    """A saved ensemble, a Hugging Face classifier or `file.py:function`. null uses the run's own ensemble."""
+    steps: int = Field(100, ge=0)
+    """Batches of rollouts in each round."""
+    batch_size: int = Field(32, ge=2)
+    """Episodes in a step, over all processes."""
+    epochs: int = Field(1, ge=1)
+    """Passes over each batch."""
+    minibatches: int = Field(2, ge=1)
+    """Optimiser steps in each pass."""
+    learning_rate: float | None = Field(None, gt=0)
+    """null is 0.02 ÷ the model's width in full tuning, and ten times that with LoRA."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """The last two bring the learning rate down to zero at the end of each round."""
+    warmup_steps: int = Field(0, ge=0)
+    """Steps over which the policy's learning rate rises from zero."""
+    lora: LoraSettings | None = None
+    """null tunes in full. {} takes the usual adapter, and {rank: 8} changes it."""
+
+    kl_coef: float = Field(0.1, ge=0)
+    """β, the reward that a nat of divergence from the starting model costs."""
+    kl_target: float | None = Field(None, gt=0)
+    """Nats a reply. If set, β adapts to hold the divergence there."""
+    clip: float = Field(0.2, gt=0)
+    """How far a token's probability ratio may leave 1 and still be rewarded."""
+    max_update_kl: float | None = Field(0.25, gt=0)
+    """A step's remaining updates are dropped once the policy has moved this many nats a token in it."""
+    max_grad_norm: float = Field(1.0, gt=0)
+    gamma: float = Field(1.0, ge=0, le=1)
+    """The discount."""
+    gae_lambda: float = Field(0.95, ge=0, le=1)
+    whiten_advantages: bool = True
+
+    critic: Literal["shared", "separate"] = "shared"
+    """A value head on the policy's own trunk, or on a second copy of the starting model."""
+    critic_warmup: int = Field(1, ge=0)
+    """Steps at the start of each round in which only the critic learns."""
+    value_coef: float = Field(0.1, gt=0)
+    """The weight of the value loss in a shared trunk."""
+    value_clip: float | None = Field(None, gt=0)
+    """How far a value may leave its rollout estimate and still be rewarded."""
+
+    ensemble: Literal["mean", "worst", "cautious"] = "cautious"
+    """An ensemble's reward: its mean, its worst member, or its mean less `caution` × its spread."""
+    caution: float = Field(1.0, ge=0)
+    max_disagreement: float | None = Field(2.0, gt=1)
+    """A round ends when the members disagree this many times as much as on the starting model's replies."""
+    normalize_reward: bool = True
+    """Rescales the reward to mean 0 and deviation 1 on the starting model's replies."""
+    reward_clip: float | None = Field(10.0, gt=0)
+    """The limit of a normalised reward, either side of zero."""
+    unfinished_penalty: float = Field(0.0, ge=0)
+    """Taken from the reward of a reply that reaches policy.max_new_tokens."""
+
+    checkpoints: int = Field(4, ge=1)
+    """Policies kept from each round, evenly spaced, as candidates for `evaluate`."""
+    save_every: int = Field(10, ge=1)
+    """Steps between the points that an interrupted round resumes from."""
+    activation_checkpointing: bool = False
+
+    @model_validator(mode="after")
+    def _minibatches_fit(self) -> Self:
+        if self.minibatches > self.batch_size:
+            raise ValueError(
+                f"minibatches ({self.minibatches}) may not exceed batch_size ({self.batch_size})"
+            )
+        if self.kl_target is not None and self.kl_coef == 0:
+            raise ValueError("kl_target needs a kl_coef above 0 to adapt from")
+        return self

@@ -1,0 +1,138 @@
+"""What the stages of one command share: the config, the folder, the processes, and inputs read once."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from typing import TypeVar
+
+from ...data.errors import UserError
+from ...data.files import write_text
+from ...data.reading import read_prompts, source_digest
+from ...data.records import Prompt, digest
+from ...data.store import Store
+from ...runtime.compute import Compute
+from ...runtime.hub import ModelFiles, locate
+from ...runtime.ranks import Ranks
+from ..config import Config
+from ..config_file import bundled_file, dump_config
+from ..policy import Speech
+from ..run_folder import Record, RunFolder
+
+Result = TypeVar("Result")
+
+
+class Run:
+    """Every rank runs every stage. Only the main one writes, and it tells the others what it has read.
+
+    A stage is skipped when the key in its record, a digest of all that it depends on, is still the same.
+    """
+
+    def __init__(self, config: Config) -> None:
+        self.config, self.folder = config, RunFolder(config.run_dir)
+        settings = config.compute
+        self.ranks = Ranks(settings.threads, settings.trackers, str(self.folder.path / "trackers"))
+        self.compute = Compute.detect(
+            self.ranks.accelerator.device, settings.precision, settings.batch_tokens
+        )
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """Holds the folder's lock, and saves the config there."""
+        with ExitStack() as stack:
+
+            def begin() -> None:
+                self.folder.create()
+                stack.enter_context(self.folder.locked())
+                write_text(self.folder.config, dump_config(self.config))
+                self.folder.drop_metrics(lambda _: False)  # mends a last line that a crash cut off
+                stack.enter_context(self.ranks.tracking())
+
+            self.ranks.on_main(begin)
+            yield
+
+    def record(self, stage: str, round: int | None = None) -> Record:
+        return self.ranks.on_main(lambda: self.folder.record(stage, round))
+
+    def note(self, stage: str, round: int | None, record: Record | None) -> None:
+        self.ranks.on_main(lambda: self.folder.note(stage, round, record))
+
+    def log(self, stage: str, round: int | None, metrics: Record) -> None:
+        """To metrics.jsonl and to the trackers."""
+
+        def write() -> None:
+            self.folder.log({"stage": stage, **({} if round is None else {"round": round}), **metrics})
+            if self.config.compute.trackers:
+                step = sum(row["stage"] == stage for row in self.folder.metrics())
+                numbers = {f"{stage}/{name}": value for name, value in metrics.items() if value is not None}
+                self.ranks.accelerator.log(numbers, step=step)
+
+        self.ranks.on_main(write)
+
+    def result(self, text: str) -> None:
+        """Results go to stdout."""
+        if self.ranks.is_main:
+            print(text, flush=True)
+
+    def store(self, use: Callable[[Store], Result]) -> Result:
+        def opened() -> Result:
+            with Store(self.folder.labels) as store:
+                return use(store)
+
+        return self.ranks.on_main(opened)
+
+    @cached_property
+    def origin(self) -> ModelFiles:
+        """The model that the config names."""
+        return locate(self.config.policy.model)
+
+    @cached_property
+    def start(self) -> ModelFiles:
+        """Where PPO starts, and its KL reference in every round. Ask only after the sft stage."""
+        return locate(self.folder.sft) if self.config.sft.data else self.origin
+
+    def latest(self, before_round: int) -> ModelFiles | None:
+        """The policy that the earlier rounds left, if they trained one. With LoRA it adapts `start`."""
+        for round in range(before_round - 1, 0, -1):
+            if step := self.record("ppo", round).get("step"):
+                return locate(self.folder.checkpoint(round, step))
+        return None
+
+    @cached_property
+    def speech(self) -> Speech:
+        return Speech.load(self.origin, self.config.policy, self.config.data.chat)
+
+    @cached_property
+    def sampling_key(self) -> str:
+        """All that decides which replies the starting model gives to which prompts."""
+        config, data = self.config, self.config.data
+        start = self.origin.fingerprint, self.record("sft").get("key") if config.sft.data else None
+        prompts = source_digest(self._prompts_source), data.columns, data.holdout
+        return digest(
+            start, prompts, config.policy.model_dump(exclude={"model"}), data.chat.model_dump(), config.seed
+        )
+
+    def is_held_out(self, prompt: Prompt) -> bool:
+        return prompt.lot < self.config.data.holdout
+
+    @cached_property
+    def training_prompts(self) -> list[Prompt]:
+        if prompts := [prompt for prompt in self._prompts if not self.is_held_out(prompt)]:
+            return prompts
+        raise UserError(
+            f"every prompt of {self._prompts_source} is held out: add prompts, or lower data.holdout"
+        )
+
+    @cached_property
+    def held_out_prompts(self) -> list[Prompt]:
+        return [prompt for prompt in self._prompts if self.is_held_out(prompt)]
+
+    @cached_property
+    def _prompts(self) -> list[Prompt]:
+        return self.ranks.on_main(lambda: read_prompts(self._prompts_source, self.config.data.columns))
+
+    @property
+    def _prompts_source(self) -> str:
+        source = self.config.data.prompts or self.config.data.preferences
+        if source is None:
+            raise UserError("there are no prompts to sample replies for: set data.prompts")
+        return bundled_file(source)

@@ -1,0 +1,137 @@
+"""What each command does with the stages: `run` goes through all of them, and the others take their turn."""
+
+from collections.abc import Callable
+
+from ...data.errors import UserError
+from ...data.progress import say
+from ...reward_model.sources import reward_fingerprint
+from ...runtime.hub import locate
+from ..config import Config
+from ..labelling.collect import needs_scorer
+from .context import Run
+from .evaluate import evaluate
+from .export import export_policy
+from .label import label
+from .ppo import ppo
+from .query import query
+from .reward import import_preferences, publish, reward
+from .sft import sft
+
+
+def execute(command: str, config: Config) -> None:
+    run = Run(config)
+    if command == "label":
+        _label(run)
+        return
+    with run.working():
+        COMMANDS[command](run)
+
+
+def _run(run: Run) -> None:
+    config, rounds = run.config, run.config.labelling.rounds
+    _check_names(run)
+    _prepare(run)
+    for round in range(1, rounds + 1):
+        if config.labelling.labeller:
+            query(run, round)
+            label(run, round)
+        if (
+            config.labelling.labeller
+            or config.data.preferences
+            or not (config.ppo.reward_model or config.ppo.steps == 0)
+        ):
+            reward(run, round, every_vote=round == rounds)
+            if round == rounds or not run.record("reward", round + 1):
+                publish(run, round)
+        ppo(run, round)
+    if config.ppo.steps or config.evaluate.candidates:
+        evaluate(run)
+
+
+def _check_names(run: Run) -> None:
+    """A mistyped file or model is found now, and not after hours of the stages before it."""
+    config = run.config
+    for name in (config.labelling.labeller, config.evaluate.judge, config.ppo.reward_model):
+        if name and needs_scorer(name):
+            reward_fingerprint(name)
+    if config.reward.backbone:
+        locate(config.reward.backbone)
+    if config.ppo.steps or config.labelling.labeller:
+        run.speech.encode(run.training_prompts[:1])
+
+
+def _prepare(run: Run) -> None:
+    import_preferences(run)
+    if run.config.sft.data:
+        sft(run)
+
+
+def _round(run: Run) -> int:
+    return run.ranks.on_main(lambda: run.folder.current_round(run.config.labelling.rounds))
+
+
+def _sft(run: Run) -> None:
+    if not run.config.sft.data:
+        raise UserError("set sft.data to a file of demonstrations, or to `preferred`")
+    _prepare(run)
+
+
+def _query(run: Run) -> None:
+    """Once a round's votes are fitted, the next round may be asked without PPO in between."""
+    _prepare(run)
+    round = _round(run)
+    fitted = run.record("query", round) and run.record("reward", round)
+    if fitted and round == run.config.labelling.rounds:
+        say(f"round {round} is the last; raise labelling.rounds for another")
+    query(run, min(round + bool(fitted), run.config.labelling.rounds))
+
+
+def _label(run: Run) -> None:
+    """Takes no lock where the pairs are there already, so votes can come in beside a trainer."""
+    round = _round(run)
+    if run.config.labelling.labeller and not run.record("query", round):
+        with run.working():
+            _prepare(run)
+            query(run, round)
+    label(run, round)
+
+
+def _reward(run: Run) -> None:
+    import_preferences(run)
+    round = _round(run)
+    reward(run, round, every_vote=True)
+    publish(run, round)
+    run.result(f"reward model: {run.folder.reward_model}")
+
+
+def _ppo(run: Run) -> None:
+    """Uses the ensemble as it was last fitted, and fits one only if there is none."""
+    _prepare(run)
+    last, trained = _round(run), False
+    if last > 1 and not (
+        run.config.ppo.reward_model or run.record("reward", last) or run.record("query", last)
+    ):
+        last -= bool(run.config.labelling.labeller)  # that round has not been labelled yet
+    for round in range(1, last + 1):
+        if not run.config.ppo.reward_model and not run.record("reward", round):
+            reward(run, round)
+            publish(run, round)
+        trained |= ppo(run, round)
+    if (latest := run.latest(last + 1)) and (trained or not run.record("evaluate")):
+        export_policy(run, latest, run.start)
+        run.result(f"policy: {run.folder.policy}")
+
+
+def _evaluate(run: Run) -> None:
+    _prepare(run)
+    evaluate(run)
+
+
+COMMANDS: dict[str, Callable[[Run], None]] = {
+    "run": _run,
+    "sft": _sft,
+    "query": _query,
+    "reward": _reward,
+    "ppo": _ppo,
+    "evaluate": _evaluate,
+}

@@ -1,0 +1,17 @@
+"""Votes from wherever a user has them: a preference file, a vote store or a run folder."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from ..data.reading import read_votes
+from ..data.records import Vote
+from ..data.store import Store
+from .run_folder import RunFolder
+
+
+def load_votes(source: str, columns: Mapping[str, str] | None = None) -> list[Vote]:
+    for path in (Path(source), RunFolder(source).labels):
+        if path.suffix == ".db" and path.is_file():
+            with Store(path) as store:
+                return store.votes()
+    return read_votes(source, columns)
