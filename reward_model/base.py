@@ -14,6 +14,14 @@ class RewardModel(ABC):
     def members(self, prompts: Sequence[Prompt], replies: Sequence[Content]) -> Tensor:
         """Each member's reward for each reply: [replies, members]. A single model has one member."""
 
+    def paid(self, prompts: Sequence[Prompt], replies: Sequence[Content]) -> Tensor:
+        """What a policy in training earns from each member. Unlike `members`, it need not predict votes."""
+        return self.members(prompts, replies)
+
+    def truncated(self, prompts: Sequence[Prompt], replies: Sequence[Content]) -> list[bool]:
+        """For each reply, whether the model reads only a part of it or of its prompt."""
+        return [False] * len(replies)
+
     def score(self, prompts: Sequence[Prompt | Content], replies: Sequence[Content]) -> list[float]:
         """The reward for each reply. Prompts and replies are texts or lists of messages."""
         if len(prompts) != len(replies):

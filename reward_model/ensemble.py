@@ -33,6 +33,9 @@ class RewardEnsemble(RewardModel):
         texts = self.backbone.encode([*prompts, *prompts], [*replies, *[""] * len(prompts)])
         return self.heads(*self.backbone.features(texts, "scoring").chunk(2))
 
+    def truncated(self, prompts: Sequence[Prompt], replies: Sequence[Content]) -> list[bool]:
+        return [text.cut for text in self.backbone.encode(prompts, replies)]
+
     def save(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         save_file({name: part.contiguous() for name, part in vars(self.heads).items()}, folder / WEIGHTS)

@@ -80,6 +80,9 @@ class Classifier(RewardModel):
         good = torch.arange(logits.shape[1]) == self.good
         return logits if len(good) == 1 else logits[:, good] - logits[:, ~good].logsumexp(1, keepdim=True)
 
+    def truncated(self, prompts: Sequence[Prompt], replies: Sequence[Content]) -> list[bool]:
+        return [self.tokens.whole(prompt, reply).cut for prompt, reply in zip(prompts, replies)]
+
     def _logits(self, sequences: list[Ids]) -> Tensor:
         if isinstance(head := getattr(self.model, "score", None), torch.nn.Linear):
             # A decoder. Its own pooling looks for the last token that is not padding, and may skip the end token.
