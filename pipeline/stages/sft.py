@@ -1,7 +1,145 @@
-"""The `sft` stage."""
+"""The `sft` stage: supervised training on demonstrations, as the start for the other stages."""
 
+import gc
+import math
+from collections import Counter
+from collections.abc import Sequence
+from tempfile import TemporaryDirectory
+
+import numpy as np
+
+from ...data.errors import UserError
+from ...data.files import atomic
+from ...data.progress import progress, say
+from ...data.reading import read_demonstrations, read_votes, source_digest
+from ...data.records import Demonstration, Vote, digest
+from ...data.tokens import Encoded
+from ..config import SFTSettings
+from ..config_file import bundled_file
+from ..policy import load_language_model
 from .context import Run
+
+PREFERRED = "preferred"
 
 
 def sft(run: Run) -> None:
-    raise NotImplementedError
+    key = run.ranks.on_main(lambda: _key(run))
+    if run.record("sft").get("key") == key and run.ranks.on_main(run.folder.sft.exists):
+        say("sft: already done")
+        return
+    examples = run.ranks.on_main(lambda: _encode(run, _demonstrations(run)))
+    run.note("sft", None, None)
+    run.ranks.on_main(lambda: run.folder.drop_metrics(lambda row: row["stage"] == "sft"))
+    losses = _train(run, examples)
+    gc.collect()  # the trainer refers to itself, and would hold its optimiser's memory through the next stage
+    run.note("sft", None, {"key": key})
+    run.result(
+        f"sft: {len(losses)} steps on {len(examples)} demonstrations; "
+        f"batch loss {losses[0]:.2f} to {losses[-1]:.2f} nats a token; saved in {run.folder.sft}"
+    )
+
+
+def _key(run: Run) -> str:
+    """Sampling settings count only where they cut prompts, so changing them seldom costs a new training."""
+    config, data = run.config, run.config.data
+    source = source_digest(_source(run)), config.sft.data == PREFERRED, data.columns, data.holdout
+    settings = config.sft.model_dump(exclude={"data"}), data.chat.model_dump(), _prompt_limit(run)
+    return digest(run.origin.fingerprint, source, settings, config.seed)
+
+
+def _source(run: Run) -> str:
+    source = run.config.data.preferences if run.config.sft.data == PREFERRED else run.config.sft.data
+    if source is None:
+        raise UserError("sft.data=preferred takes the winning replies of data.preferences, which is not set")
+    return bundled_file(source)
+
+
+def _prompt_limit(run: Run) -> int:
+    policy = run.config.policy
+    return min(policy.max_prompt_tokens, run.speech.tokens.context - policy.max_new_tokens)
+
+
+def winners(votes: Sequence[Vote]) -> list[Demonstration]:
+    """Each reply that won a pair, once. Where votes on a pair differ, it needs more for it than against."""
+    lead: Counter[tuple[str, str]] = Counter()  # by pair and reply
+    found: dict[tuple[str, str], Demonstration] = {}
+    for vote in votes:
+        if vote.winner != "tie" and not vote.both_bad:
+            pair = vote.pair
+            for side, reply in (("a", pair.response_a), ("b", pair.response_b)):
+                entry = pair.key, digest(pair.prompt.key, reply)
+                lead[entry] += 1 if side == vote.winner else -1
+                found[entry] = Demonstration(pair.prompt, reply)
+    return list({reply: found[pair, reply] for (pair, reply), ahead in lead.items() if ahead > 0}.values())
+
+
+def _demonstrations(run: Run) -> list[Demonstration]:
+    source, columns = _source(run), run.config.data.columns
+    if run.config.sft.data != PREFERRED:
+        found = read_demonstrations(source, columns)
+    elif not (found := winners(read_votes(source, columns))):
+        raise UserError(f"sft.data=preferred: {source} has no winning reply, only ties and bad pairs")
+    # Whole texts have no prompt to keep secret, and would all share one side of the split.
+    kept = [shown for shown in found if not (shown.prompt.cluster and run.is_held_out(shown.prompt))]
+    if not kept:
+        raise UserError(f"every demonstration of {source} is held out: add some, or lower data.holdout")
+    if len(kept) < len(found):
+        say(f"sft: {len(found) - len(kept)} of {len(found)} demonstrations are held out (data.holdout)")
+    return kept
+
+
+def _encode(run: Run, demonstrations: Sequence[Demonstration]) -> list[Encoded]:
+    """Prompts are cut as they are for sampling. A long reply loses its end, and with it its end token."""
+    tokens, prompt_limit, reply_limit = run.speech.tokens, _prompt_limit(run), run.config.sft.max_reply_tokens
+    examples, cut = [], Counter[str]()
+    for shown in demonstrations:
+        prompt, prompt_cut = tokens.prompt(shown.prompt, prompt_limit)
+        reply, room = tokens.reply(shown.prompt, shown.response), tokens.context - len(prompt)
+        limit = min(reply_limit, room)
+        cause = "sft.max_reply_tokens" if reply_limit <= room else f"the model's {tokens.context} tokens"
+        cut[f"prompts lost their start, to fit {prompt_limit} tokens (policy.max_prompt_tokens)"] += (
+            prompt_cut
+        )
+        cut[f"replies lost their end, to fit {cause}"] += len(reply) > limit
+        examples.append(Encoded(prompt, reply[:limit], prompt_cut or len(reply) > limit))
+    for what, count in (+cut).items():
+        say(f"sft: {count} of {len(examples)} {what}")
+    return examples
+
+
+def _steps(count: int, settings: SFTSettings, seed: int) -> list[list[int]]:
+    """The examples of each optimiser step: shuffled passes, the last of them partial if `epochs` says so."""
+    shuffle, size = np.random.default_rng(seed), settings.batch_size
+    passes = [shuffle.permutation(count) for _ in range(math.ceil(settings.epochs))]
+    order = np.concatenate(passes)[: max(1, round(settings.epochs * count))].tolist()
+    return [order[start : start + size] for start in range(0, len(order), size)]
+
+
+def _train(run: Run, examples: Sequence[Encoded]) -> list[float]:
+    """Trains and saves the model. Returns each step's loss."""
+    from .sft_trainer import Imitation
+
+    model = load_language_model(run.origin)
+    if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
+        model.set_attn_implementation("eager")  # the default kernel leaves the cap out
+    steps, losses = _steps(len(examples), run.config.sft, run.config.seed), []
+
+    def report(metrics: dict[str, float]) -> None:
+        if not all(map(math.isfinite, metrics.values())):
+            raise UserError(
+                f"sft, step {metrics['step']}: the loss or its gradient is not finite; "
+                "a lower sft.learning_rate may help"
+            )
+        run.log("sft", None, metrics)
+        losses.append(metrics["loss"])
+        bar.set_postfix(loss=f"{metrics['loss']:.2f}", refresh=False)
+        bar.update()
+
+    def save() -> None:
+        with atomic(run.folder.sft) as draft:
+            run.speech.save(model, draft)
+
+    with TemporaryDirectory() as scratch, progress("sft", len(steps), "steps") as bar:
+        Imitation(run, model, examples, steps, report, scratch).train()
+    run.ranks.on_main(save)
+    return losses
