@@ -159,8 +159,8 @@ class Store(StoreFile):
         }
 
     def open_pairs(self, round: int) -> dict[int, Pair]:
-        """Those that still need a vote."""
-        return self.numbered_pairs(round, least_missing=1)
+        """Those that still need a vote, which none of a closed round does."""
+        return {} if self.is_closed(round) else self.numbered_pairs(round, least_missing=1)
 
     def pair_keys(self) -> set[str]:
         """The keys of pairs not to ask about again: imported, being asked, or withdrawn with a vote."""
@@ -182,11 +182,7 @@ class Store(StoreFile):
 
     def round_progress(self, round: int) -> tuple[int, int]:
         """Pairs that need no more votes (those set aside by skips too), and pairs in all."""
-        rows = self.rows(
-            """SELECT size - (SELECT count(*) FROM pairs WHERE batch = batches.id AND missing > 0), size
-               FROM batches WHERE round = ? AND current""",
-            round,
-        )
+        rows = self.rows("SELECT size - waiting, size FROM batches WHERE round = ? AND current", round)
         return rows[0] if rows else (0, 0)
 
     def is_closed(self, round: int) -> bool:
@@ -206,8 +202,7 @@ class Store(StoreFile):
         """Ask no more of people than there are people to give. A full round stays full when one joins."""
         people = self.value("SELECT count(token) FROM annotators WHERE NOT excluded")
         changed = self.rows(
-            """UPDATE batches SET crowd = ?1 WHERE crowd != ?1 AND labeller = ?2
-               AND EXISTS (SELECT 1 FROM pairs WHERE batch = batches.id AND missing > 0) RETURNING id""",
+            "UPDATE batches SET crowd = ?1 WHERE crowd != ?1 AND labeller = ?2 AND waiting RETURNING id",
             max(1, min(people, MOST_SKIPS)),
             PEOPLE,
         )

@@ -26,6 +26,7 @@ CREATE TABLE batches (                    -- a round's pairs, as chosen under on
     current INTEGER NOT NULL DEFAULT 1,
     closed INTEGER NOT NULL DEFAULT 0,
     size INTEGER NOT NULL DEFAULT 0,
+    waiting INTEGER NOT NULL DEFAULT 0,   -- pairs that miss a vote; kept by the trigger below
     labeller TEXT,
     overlap REAL NOT NULL DEFAULT 0,      -- the share of pairs that two people see
     crowd INTEGER NOT NULL DEFAULT 1,     -- how many could answer; that many skips set a pair aside
@@ -40,6 +41,8 @@ CREATE TABLE pairs (
 );
 CREATE INDEX pairs_by_batch ON pairs (batch);
 CREATE INDEX open_pairs ON pairs (batch, key) WHERE missing > 0;
+CREATE TRIGGER count_waiting AFTER UPDATE OF missing ON pairs WHEN (old.missing > 0) != (new.missing > 0)
+BEGIN UPDATE batches SET waiting = waiting + iif(new.missing, 1, -1) WHERE id = new.batch; END;
 CREATE TABLE votes (
     id INTEGER PRIMARY KEY,
     pair INTEGER NOT NULL REFERENCES pairs,

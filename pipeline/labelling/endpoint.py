@@ -77,6 +77,8 @@ class Endpoint:
                 wait = _asked_wait(response.headers) or wait
             if wait > LONGEST_WAIT:
                 raise UserError(f"{self.host} asks for a wait of {wait:.0f} s ({trouble}); run again later")
+            if wait > 20 and self._paused_until < time.monotonic() and attempt < self.settings.retries:
+                say(f"Waiting {wait:.0f} s for {self.host} ({trouble})")
             self._paused_until = max(self._paused_until, time.monotonic() + wait)
         raise UserError(f"{self.host} keeps failing ({trouble}); its answers so far are kept, so run again")
 

@@ -7,15 +7,13 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 from ...data.store import Store
-from ...data.store_file import FILE, PEOPLE
 
 PACE_WINDOW = 900  # seconds of votes that the team's pace is taken over
 BREAK = 300  # an answer that took longer than this had a break in it, and says nothing about pace
 
-# Answers by people on the page or in returned files, gold questions included.
-_ANSWERS = f"""
-    FROM batches CROSS JOIN pairs ON pairs.batch = batches.id CROSS JOIN votes v ON v.pair = pairs.id
-    WHERE round IS NOT 0 AND swapped IS NOT NULL AND NOT undone AND v.labeller IN ('{PEOPLE}', '{FILE}')"""
+# What people answered on the page or in returned files: only those votes had their sides shuffled.
+_ANSWERS = "FROM votes v WHERE swapped IS NOT NULL AND NOT undone"
+_GOLD = "pair IN (SELECT id FROM pairs WHERE batch IN (SELECT id FROM batches WHERE round IS NULL))"
 
 
 def krippendorff_alpha(units: Iterable[Sequence[Hashable]]) -> float | None:
@@ -40,10 +38,11 @@ def _unlike(counts: Counter[Hashable]) -> int:
 
 def agreement(store: Store, round: int | None = None) -> tuple[float | None, int]:
     """Alpha between people, on one round or on all, and the number of pairs that it rests on."""
+    batch = [] if round is None else [store.batch(round)]
+    scope = "AND pair IN (SELECT id FROM pairs WHERE batch = ?)" if batch else ""
     rows = store.rows(
-        f"""SELECT group_concat(winner) {_ANSWERS} AND counted AND round = coalesce(?, round)
-            GROUP BY batches.id, pairs.id HAVING count(*) > 1""",
-        round,
+        f"SELECT group_concat(winner) {_ANSWERS} AND counted {scope} GROUP BY pair HAVING count(*) > 1",
+        *batch,
     )
     return krippendorff_alpha(winners.split(",") for (winners,) in rows), len(rows)
 
@@ -106,13 +105,13 @@ def _votes_per_hour(store: Store) -> float | None:
 
 def _annotators(store: Store) -> list[dict[str, Any]]:
     figures = {
-        "votes": "count(winner) FILTER (WHERE round IS NOT NULL)",
+        "votes": f"count(winner) FILTER (WHERE NOT {_GOLD})",
         "skips": "count(*) - count(winner)",
         "seconds": f"avg(seconds) FILTER (WHERE seconds < {BREAK})",
         "decided": "count(*) FILTER (WHERE winner != 'tie')",
         "first": "count(*) FILTER (WHERE winner = iif(swapped, 'b', 'a'))",
-        "gold": "count(winner) FILTER (WHERE round IS NULL)",
-        "gold_right": """count(*) FILTER (WHERE round IS NULL AND winner =
+        "gold": f"count(winner) FILTER (WHERE {_GOLD})",
+        "gold_right": f"""count(*) FILTER (WHERE {_GOLD} AND winner =
             (SELECT winner FROM votes WHERE pair = v.pair AND swapped IS NULL))""",
     }
     rows = store.rows(f"SELECT annotator, {', '.join(figures.values())} {_ANSWERS} GROUP BY annotator")
