@@ -1,22 +1,62 @@
-"""`prefloop score`: a reward model's view of each pair in a file."""
+"""`prefloop score` and `prefloop report`: a reward model's view of the pairs in a file."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TextIO
 
-import torch
+from scipy.special import expit
 
+from ..data.errors import UserError
+from ..data.progress import say
 from ..data.reading import read_pairs
-from ..reward_model.base import disagreement
-from ..reward_model.sources import load_reward
+from ..data.records import Vote
+from ..reward_model.graded import Scores, score_pairs
+from ..reward_model.history import History
+from ..reward_model.probes import probe_votes
+from ..reward_model.sources import load_reward, reward_fingerprint
+from .reports.reward import Subject, reward_figures, write_report
+from .reports.reward_verdict import summary
+from .run_folder import RunFolder
+from .votes import load_votes
+
+PROBED_REPLIES = 64
 
 
 def score_file(model: str, file: str, columns: Mapping[str, str], out: TextIO) -> None:
     rows = read_pairs(file, columns)
-    pairs = [pair for _, pair in rows]
-    replies = [pair.response_a for pair in pairs] + [pair.response_b for pair in pairs]
-    a, b = load_reward(model).members([pair.prompt for pair in pairs] * 2, replies).chunk(2)
-    table = torch.stack([a.mean(1), b.mean(1), (a - b).mean(1).sigmoid(), disagreement(a - b)], 1)
-    for (row, _), figures in zip(rows, table.tolist()):
-        added = dict(zip(("score_a", "score_b", "p_a", "disagreement"), figures))
-        out.write(json.dumps(row | added, ensure_ascii=False, default=str) + "\n")
+    scores = score_pairs(load_reward(model), [pair for _, pair in rows])
+    if truncated := scores.truncated.sum():
+        say(f"{truncated:,} of {len(rows):,} rows were truncated to fit {model}")
+    added = {
+        "score_a": scores.a,
+        "score_b": scores.b,
+        "p_a": expit(scores.a - scores.b),
+        "disagreement": scores.disagreement,
+    }
+    for index, (row, _) in enumerate(rows):
+        figures = {name: float(values[index]) for name, values in added.items()}
+        out.write(json.dumps(row | figures, ensure_ascii=False, default=str) + "\n")
+
+
+def report_file(models: list[str], file: str, columns: Mapping[str, str], out: Path) -> None:
+    """Reports on the first model, compares the others with it, and prints the result."""
+    if RunFolder(out).exists:
+        raise UserError(f"{out} is a run folder, whose own report.html would be overwritten: change --out")
+    for model in models:
+        reward_fingerprint(model)  # a mistyped name is found before any scoring
+    if not (votes := load_votes(file, columns)):
+        raise UserError(f"{file} holds no votes")
+    out.mkdir(parents=True, exist_ok=True)
+    probes = probe_votes(votes, PROBED_REPLIES)
+    first = _score(models[0], [*votes, *probes])
+    scores = [first[: len(votes)], *(_score(model, votes) for model in models[1:])]
+    subjects = [Subject(model, its, History.find(model)) for model, its in zip(models, scores)]
+    figures = reward_figures(file, votes, subjects, probes, first[len(votes) :])
+    write_report(figures, out)
+    print(f"{summary(figures)}\nreport: {out / 'report.html'}")
+
+
+def _score(model: str, votes: Sequence[Vote]) -> Scores:
+    """The model is let go afterwards, so that only one is in memory."""
+    return score_pairs(load_reward(model), [vote.pair for vote in votes])

@@ -2,7 +2,11 @@
 
 import shutil
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+
+import numpy as np
+from torch import Tensor
 
 from ...data.errors import UserError
 from ...data.files import atomic
@@ -11,9 +15,19 @@ from ...data.reading import read_votes, source_digest
 from ...data.records import Vote, digest
 from ...reward_model.ensemble import RewardEnsemble, comparisons, encode_votes
 from ...reward_model.features import Backbone, cached_features
-from ...reward_model.fitting import fit_heads
+from ...reward_model.fitting import Heads, fit_heads
+from ...reward_model.graded import Graded, Scores
+from ...reward_model.history import History, learning_curve
+from ...reward_model.metrics import Figures
+from ...reward_model.probes import probe_votes
+from ...reward_model.statistics import Array
 from ...runtime.hub import locate
+from ..config import Config
+from ..reports.reward import Subject, fair, metrics_row, reward_figures, write_report
+from ..reports.reward_verdict import summary
 from .context import Run
+
+PROBED_REPLIES = 24  # each costs three more texts for the backbone to read, once
 
 
 def import_preferences(run: Run) -> None:
@@ -27,7 +41,7 @@ def import_preferences(run: Run) -> None:
 
 
 def fitted_ensemble(run: Run, round: int) -> Path | None:
-    """Where the round's ensemble is. Round 0's is fitted on the imported votes alone, to choose the first pairs."""
+    """Where the round's ensemble is. Round 0's has only the imported votes, and picks the first pairs."""
     if round == 0 and run.config.data.preferences:
         reward(run, 0)
     folder = run.folder.round(round) / "reward_model"
@@ -35,7 +49,7 @@ def fitted_ensemble(run: Run, round: int) -> Path | None:
 
 
 def reward(run: Run, round: int, every_vote: bool = False) -> None:
-    """Votes that people give or take back late wait for the next fit, unless `every_vote` asks for them now."""
+    """Votes given or taken back late wait for the next fit, unless `every_vote` asks for them now."""
     config, folder = run.config, run.folder.round(round) / "reward_model"
     votes = run.store(
         lambda store: store.votes(None if every_vote and round == config.labelling.rounds else round)
@@ -82,31 +96,62 @@ def _digest(votes: Sequence[Vote]) -> str:
 
 
 def _fit(run: Run, round: int, backbone: Backbone, votes: Sequence[Vote], folder: Path) -> str:
-    """Returns a line on how good the ensemble is."""
-    training = [vote for vote in votes if not run.is_held_out(vote.pair.prompt)]
-    held_out = [v for v in votes if run.is_held_out(v.pair.prompt) and v.pair.chosen_by in ("file", "random")]
+    """Saves the ensemble with its report, and returns a line on how good it is."""
+    training = [index for index, vote in enumerate(votes) if not run.is_held_out(vote.pair.prompt)]
     if not training:
         raise UserError("every vote is on a held-out prompt: add votes, or lower data.holdout")
-    texts = encode_votes(backbone, training + held_out)
-    features = cached_features(backbone, texts, run.folder.cache / "features.db", run.ranks).unflatten(
-        0, (3, -1)
-    )
+    rows = [*votes, *probe_votes(votes, PROBED_REPLIES)]
+    texts = encode_votes(backbone, rows)
+    features = cached_features(backbone, texts, run.folder.cache / "features.db", run.ranks)
+    cut = np.array([text.cut for text in texts]).reshape(3, -1)[:2].any(0)
+    read = _Read(rows, features.unflatten(0, (3, -1)), cut)
 
-    def fit() -> str:
-        heads = fit_heads(
-            comparisons(training, features[:, : len(training)].flatten(0, 1)),
-            backbone.settings.members,
-            run.config.seed,
-        )
+    def fit() -> Figures:
+        heads = read.fit(training, run.config)
+        name = f"{backbone.files.name}, round {round}"
+        figures, history = _measure(name, run.config, read, heads, training, len(votes))
         with atomic(folder) as draft:
             RewardEnsemble(backbone, heads).save(draft)
-        a, b, context = features[:, len(training) :]
-        margins = (heads(a, context) - heads(b, context)).mean(1).tolist()
-        right = [
-            (margin > 0) == (vote.winner == "a")
-            for margin, vote in zip(margins, held_out)
-            if vote.winner != "tie"
-        ]
-        return f"{sum(right)} of {len(right)} held-out votes right"
+            history.save(draft)
+            write_report(figures, draft)
+        run.folder.drop_metrics(lambda row: row["stage"] == "reward" and row["round"] == round)
+        return figures
 
-    return run.ranks.on_main(fit)
+    figures = run.ranks.on_main(fit)
+    run.log("reward", round, metrics_row(figures))
+    return summary(figures)
+
+
+@dataclass(frozen=True)
+class _Read:
+    """The votes and then the probes, as the backbone read them."""
+
+    rows: list[Vote]
+    features: Tensor  # [3, rows, features]: reply a, reply b, and the prompt alone
+    cut: Array  # [rows]
+
+    def fit(self, indices: list[int], config: Config) -> Heads:
+        votes = comparisons([self.rows[index] for index in indices], self.features[:, indices].flatten(0, 1))
+        return fit_heads(votes, config.reward.members, config.seed)
+
+    def score(self, heads: Heads, indices: list[int] | slice) -> Scores:
+        a, b, context = self.features[:, indices]
+        return Scores.of(heads(a, context), heads(b, context), self.cut[indices])
+
+
+def _measure(
+    name: str, config: Config, read: _Read, heads: Heads, training: list[int], count: int
+) -> tuple[Figures, History]:
+    """The report's figures, from features alone. The first `count` rows are the votes."""
+    votes, probes = read.rows[:count], read.rows[count:]
+    history = History.of([votes[index] for index in training])
+    held_out = np.flatnonzero(fair(votes, history.saw_pair(votes))).tolist()
+
+    def grade(heads: Heads) -> Graded:
+        return Graded.of([votes[index] for index in held_out], read.score(heads, held_out))
+
+    curve = learning_curve(grade(heads), training, lambda part: grade(read.fit(part, config)), config.seed)
+    history = replace(history, learning_curve=curve)
+    subject = Subject(name, read.score(heads, slice(count)), history)
+    probed = read.score(heads, slice(count, None))
+    return reward_figures("labels.db", votes, [subject], probes, probed), history
