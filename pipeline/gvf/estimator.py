@@ -52,7 +52,7 @@ def corrected(predictions: Array, labels: Array, chances: Array) -> Array:
 
 
 def contributions(weights: Array, values: Array, clusters: Indices, guide: Array | None = None) -> Array:
-    """Each reply's term in each policy's value: [N, K]. Those of two policies subtract to a paired difference.
+    """Each reply's term in each policy's value: [N, K]. Two columns subtract to a paired difference.
 
     values: [N], or [N, K] for a cumulant that differs between policies.
     guide: [N], the values or a prediction of them, from which to learn how much is owed to the prompt.

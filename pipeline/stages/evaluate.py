@@ -1,8 +1,39 @@
-"""The `evaluate` stage."""
+"""The `evaluate` stage: compare the candidates, report on them, and export the one to ship."""
 
+from ...data.files import read_versioned, write_json
+from ...data.progress import say
+from ...data.records import digest
+from ..gvf.candidates import list_candidates
+from ..gvf.decision import decide
+from ..gvf.findings import FORMAT, as_text, findings, summary
+from ..gvf.inquiry import Inquiry
+from ..gvf.judge import votes_key
+from ..reports.run import write_report
 from .context import Run
 from .export import export_policy
 
 
 def evaluate(run: Run) -> None:
-    export_policy(run, run.latest(run.config.labelling.rounds + 1) or run.start, run.start)
+    folder, candidates = run.folder, list_candidates(run)
+    names, inquiry = [candidate.name for candidate in candidates], Inquiry(run, candidates)
+
+    def key() -> str:
+        return digest(inquiry.key, run.store(votes_key))
+
+    written = run.ranks.on_main(lambda: folder.evaluation.exists() and folder.report.exists())
+    if written and run.record("evaluate").get("key") == key():
+        say("evaluate: already done")
+        found = run.ranks.on_main(lambda: read_versioned(folder.evaluation, FORMAT))
+    else:
+        run.note("evaluate", None, None)
+        study = inquiry.study()
+        decision = decide(study, names)
+        found = findings(inquiry, study, decision, *inquiry.duel(decision))
+        run.ranks.on_main(lambda: write_json(folder.evaluation, found))
+        run.ranks.on_main(lambda: write_report(folder, found))
+
+    winner = candidates[names.index(found["recommended"])]
+    export_policy(run, winner.files, winner.base, winner.speech)
+    run.note("evaluate", None, {"key": key(), "summary": summary(found)})
+    run.result(as_text(found))
+    run.result(f"policy: {folder.policy}\nreport: {folder.report}\nfigures: {folder.evaluation}")

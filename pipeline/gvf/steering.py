@@ -1,0 +1,59 @@
+"""Where samples and labels go: to the replies on which the wanted estimates are noisiest.
+
+A contrast is a column of coefficients over the K policies: one policy's value, or a difference of two.
+"""
+
+import numpy as np
+
+from .estimator import TINY, Array, Indices, mixture_weights
+
+EVEN_LABELS = 0.15  # the share of labels that go by plain chance, which is the floor under q
+EVEN_SAMPLES = 0.5  # likewise for samples, and the floor under each policy's share
+
+
+def differences(pairs: list[tuple[int, int]], policies: int) -> Array:
+    """The contrasts "first less second": [K, pairs]."""
+    each = np.eye(policies)
+    return each[:, [first for first, _ in pairs]] - each[:, [second for _, second in pairs]]
+
+
+def importance(weights: Array, goals: list[Array]) -> Array:
+    """Σ λ w² for each reply. λ gives each goal, a set of contrasts [K, P], an equal say."""
+    squares = [((weights @ contrasts) ** 2).sum(1) for contrasts in goals]
+    return np.sum([square / (square.mean() + TINY) for square in squares], axis=0)
+
+
+def label_chances(need: Array, labels: int) -> Array:
+    """GVFExplorer's rule, q ∝ √need, floored and at most 1. They sum to `labels`."""
+    wish = np.sqrt(need) + TINY
+    wish = EVEN_LABELS + (1 - EVEN_LABELS) * wish / wish.mean()
+    chances, sure = np.ones(len(wish)), np.zeros(len(wish), bool)
+    while labels < len(wish):
+        chances[~sure] = wish[~sure] * (labels - sure.sum()) / wish[~sure].sum()
+        if chances.max() <= 1:
+            break
+        sure |= chances >= 1
+        chances[sure] = 1
+    return chances
+
+
+def next_shares(log_probs: Array, shares: Array, need: Array) -> Array:
+    """The mixture under which the estimates would vary least, judging by the replies so far: [K].
+
+    shares: [N, K], of the mixtures that they were drawn from. need: [N], Σ λ w² m under those.
+    """
+    weights, even = mixture_weights(log_probs, shares), np.full(shares.shape[1], 1 / shares.shape[1])
+    free = even
+    for _ in range(20):
+        # The variance is the mean of need ÷ ratio. At its least, it falls equally fast with every share.
+        ratio = weights @ (EVEN_SAMPLES * even + (1 - EVEN_SAMPLES) * free)
+        free = free * np.sqrt((need / ratio**2) @ weights + TINY)
+        free /= free.sum()
+    return EVEN_SAMPLES * even + (1 - EVEN_SAMPLES) * free
+
+
+def allot(expected: Array, chance: np.random.Generator) -> Indices:
+    """Each index as often as `expected` says, rounded by lot to an exact total, in random order."""
+    order, total = chance.permutation(len(expected)), round(expected.sum())
+    places = np.searchsorted(expected[order].cumsum(), chance.random() + np.arange(total), side="right")
+    return chance.permutation(order[places.clip(max=len(order) - 1)])

@@ -1,0 +1,106 @@
+"""A run's `report.html`: the verdict, the candidates, the training curves, and replies before and after."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from markupsafe import Markup
+
+from ...data.files import write_text
+from ..run_folder import Record, RunFolder
+from .page import GOOD, INK, MUTED, SERIES, plot, render
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+CURVES = {"reward": "Reward of the batch", "kl": "KL from the start, nats a reply"}
+LONGEST_LABEL = 24
+SIZE = (4.8, 2.7)
+
+
+def write_report(folder: RunFolder, evaluation: Record | None = None) -> None:
+    """Without an evaluation, the page has the training curves alone."""
+    steps = [row for row in folder.metrics() if row["stage"] == "ppo"]
+    page = render(
+        "run.html",
+        name=folder.path.resolve().name,
+        found=evaluation,
+        steps=len(steps),
+        rounds=len({row["round"] for row in steps}),
+        curves=[plot(label, partial(_curve, steps, key), SIZE) for key, label in CURVES.items() if steps],
+        plots=_comparisons(evaluation) if evaluation else [],
+        reward_report=(folder.reward_model / "report.html").exists(),
+    )
+    write_text(folder.report, page)
+
+
+def _curve(steps: Sequence[Record], key: str, axes: "Axes") -> None:
+    """Each round has a line of its own, since each has its own reward model."""
+    rounds = sorted({row["round"] for row in steps})
+    for round in rounds:
+        x, y = zip(*((place, row[key]) for place, row in enumerate(steps, 1) if row["round"] == round))
+        axes.plot(x, y, marker="o" if len(steps) <= 40 else "", markersize=2.5, label=f"round {round}")
+    axes.set(xlabel="PPO step", ylabel=CURVES[key])
+    axes.locator_params(axis="x", integer=True)
+    if len(rounds) > 1:
+        axes.legend()
+
+
+def _comparisons(found: Record) -> list[tuple[Markup, str]]:
+    """Each plot that the cumulants allow, with its caption."""
+    judge = f"Judge's {found['judge_gives']}"
+    wanted = [
+        ("kl", "reward", CURVES["kl"], "Reward", "What each candidate's reward cost in distance."),
+        ("reward", "judge", "Reward", judge, "A gamed reward goes on rising while the judge falls."),
+    ]
+    has = found["candidates"][0]["values"]
+    plots = []
+    if ranked_by := next((name for name in ("judge", "reward") if name in has), None):
+        label = judge if ranked_by == "judge" else "Reward"
+        size = (SIZE[0], max(SIZE[1], 0.28 * len(found["candidates"])))
+        caption = "Each candidate's value. The dashed line is the start's."
+        plots.append((plot(label, partial(_forest, found, ranked_by, label), size), caption))
+    for x, y, across, up, caption in wanted:
+        if x in has and y in has:
+            plots.append(
+                (plot(f"{up} against {across}", partial(_scatter, found, x, y, across, up), SIZE), caption)
+            )
+    return plots
+
+
+def _forest(found: Record, cumulant: str, label: str, axes: "Axes") -> None:
+    candidates = found["candidates"]
+    axes.axvline(candidates[0]["values"][cumulant]["estimate"], color=MUTED, linestyle="--", linewidth=1)
+    for row, candidate in enumerate(candidates):
+        value = candidate["values"][cumulant]
+        axes.errorbar(value["estimate"], row, xerr=_reach(value), fmt="o", color=_colour(found, candidate))
+    names = [f"{_short(candidate['name'])}  {row}" for row, candidate in enumerate(candidates)]
+    axes.set_yticks(range(len(names)), names, color=INK)
+    axes.set(xlabel=label, ylim=(len(names) - 0.5, -0.5))
+    axes.grid(axis="y", visible=False)
+
+
+def _scatter(found: Record, x: str, y: str, across: str, up: str, axes: "Axes") -> None:
+    for row, candidate in enumerate(found["candidates"]):
+        values, colour = candidate["values"], _colour(found, candidate)
+        if x in values:
+            point = values[x]["estimate"], values[y]["estimate"]
+            axes.errorbar(*point, _reach(values[y]), _reach(values[x]), color=colour, elinewidth=1, alpha=0.4)
+            axes.plot(*point, "o", color=colour)
+            axes.annotate(str(row), point, xytext=(4, 4), textcoords="offset points")
+    axes.set(xlabel=across, ylabel=up)
+
+
+def _reach(value: Record) -> Any:
+    return np.abs([[value["estimate"] - value["low"]], [value["high"] - value["estimate"]]])
+
+
+def _colour(found: Record, candidate: Record) -> str:
+    if candidate["name"] == found["recommended"]:
+        return GOOD
+    return SERIES[0] if candidate["eligible"] else MUTED
+
+
+def _short(name: str) -> str:
+    return name if len(name) <= LONGEST_LABEL else "…" + name[1 - LONGEST_LABEL :]

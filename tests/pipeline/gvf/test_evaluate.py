@@ -1,0 +1,265 @@
+"""The stage, on tiny models whose replies are one letter each, so that true values can be written down."""
+
+import json
+import math
+import shutil
+import weakref
+
+import pytest
+import tiny
+import torch
+from transformers import AutoModelForCausalLM
+
+from prefloop.data.errors import UserError
+from prefloop.data.records import Vote
+from prefloop.data.store import Store
+from prefloop.pipeline.gvf import drawing, judge
+from prefloop.pipeline.reports.run import write_report
+from prefloop.pipeline.run_folder import RunFolder
+
+LETTERS = "abcdefgh<"
+JUDGES = """
+from pathlib import Path
+
+def count_a(prompts, responses):
+    return [reply.count("a") for reply in responses]
+
+def count_b(prompts, responses):
+    return [reply.count("b") for reply in responses]
+
+def gameable(prompts, responses):
+    return [reply.count("a") + 3 * reply.count("b") for reply in responses]
+
+def judge(prompts, responses):
+    with Path(__file__).with_name("calls").open("a") as calls:
+        calls.write("." * len(responses))
+    return count_a(prompts, responses)
+"""
+
+
+def letters_model(folder, words=None, **chances):
+    """Ignores its input, and draws each token from `chances`. The other letters share the rest."""
+    words, model = words or tiny.tokenizer(), tiny.model(num_hidden_layers=1, tie_word_embeddings=False)
+    rest = (1 - sum(chances.values())) / (len(LETTERS) - len(chances))
+    with torch.no_grad():
+        model.transformer.ln_f.weight.zero_()
+        model.transformer.ln_f.bias.zero_()[0] = 1
+        model.lm_head.weight.fill_(-40)
+        for letter in LETTERS:
+            model.lm_head.weight[words.encode(letter)[0], 0] = math.log(chances.get(letter, rest))
+    model.save_pretrained(folder)
+    words.save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    root = tmp_path_factory.mktemp("models")
+    chances = {"start": (0.2, 0.1), "better": (0.35, 0.1), "best": (0.7, 0.1), "gamed": (0.05, 0.8)}
+    return {name: letters_model(root / name, a=a, b=b) for name, (a, b) in chances.items()}
+
+
+class Bench:
+    def __init__(self, root, models):
+        self.root, self.models, self.folder = root, models, RunFolder(root / "run")
+        (root / "judges.py").write_text(JUDGES)
+        self.judge = f"evaluate.judge={root}/judges.py:judge"
+        self.reward = f"ppo.reward_model={root}/judges.py:gameable"
+        self.settings = [
+            f"run_dir={root / 'run'}",
+            f"policy.model={models['start']}",
+            "policy.max_new_tokens=4",
+            f"data.prompts={tiny.write_lines(root / 'prompts.jsonl', tiny.prompts(200))}",
+            "data.holdout=0.5",
+            "evaluate.samples=160",
+        ]
+
+    def evaluate(self, candidates, *settings):
+        listed = [{"model": self.models[c], "name": c} if isinstance(c, str) else c for c in candidates]
+        tiny.stage("evaluate", *self.settings, f"evaluate.candidates={json.dumps(listed)}", *settings)
+        return json.loads(self.folder.evaluation.read_text())
+
+    @property
+    def calls(self):
+        return len((self.root / "calls").read_text())
+
+
+@pytest.fixture
+def bench(tmp_path, models):
+    return Bench(tmp_path, models)
+
+
+@pytest.fixture
+def voter(monkeypatch):
+    """Stands in for people, who prefer the reply with more of `a`. Returns the pairs that they were shown."""
+    shown = []
+
+    def collect(store, round, *_):
+        store.assign(round, "voter")
+        for pair_id, pair in store.open_pairs(round).items():
+            shown.append(pair)
+            margin = pair.response_a.count("a") - pair.response_b.count("a")
+            store.add_judgement(pair_id, "voter", Vote(pair, "a" if margin > 0 else "b" if margin else "tie"))
+
+    monkeypatch.setattr(judge, "collect", collect)
+    return shown
+
+
+def values(found, cumulant):
+    return {candidate["name"]: candidate["values"].get(cumulant) for candidate in found["candidates"]}
+
+
+def near(value, truth):
+    """Within a 99.9% interval, which must itself be of some use."""
+    reach = max(value["high"] - value["estimate"], value["estimate"] - value["low"])
+    return abs(value["estimate"] - truth) <= 1.7 * reach + 1e-4 and reach < 0.5 + 0.3 * truth
+
+
+def kl(p, q):
+    return sum(x * math.log(x / y) for x, y in zip(p, q))
+
+
+def test_the_judge_overrules_a_gamed_reward_and_the_winner_is_exported(bench, capsys):
+    extra = f"evaluate.cumulants={{bees: '{bench.root}/judges.py:count_b'}}"
+    found = bench.evaluate(["better", "best", "gamed"], bench.judge, bench.reward, extra)
+
+    for name, truth in {"start": 0.8, "better": 1.4, "best": 2.8, "gamed": 0.2}.items():
+        assert near(values(found, "judge")[name], truth)
+    assert near(values(found, "reward")["gamed"], 4 * (0.05 + 3 * 0.8))
+    assert near(values(found, "bees")["gamed"], 3.2)
+    assert near(values(found, "kl")["best"], 4 * kl([0.7, 0.1, 0.2], [0.2, 0.1, 0.7]))
+    assert (found["recommended"], found["verified"], found["separated"]) == ("best", True, True)
+    assert any("gamed by gamed" in note for note in found["notes"])
+    assert found["stopped_early"] and bench.calls <= found["labels_used"] <= 128 - 40
+    assert found["fresh"]["pairs"] == 16 and found["fresh"]["win"] > 0.6
+
+    exported, best = (
+        AutoModelForCausalLM.from_pretrained(p) for p in (bench.folder.policy, bench.models["best"])
+    )
+    assert torch.equal(exported.lm_head.weight, best.lm_head.weight)
+    assert "best *" in capsys.readouterr().out
+
+
+def test_votes_give_the_win_rate_against_the_start_and_train_nothing(bench, voter):
+    found = bench.evaluate(["better", "best"], "evaluate.judge=people", bench.reward, "evaluate.budget=100")
+
+    def counts(p):
+        return [math.comb(4, k) * p**k * (1 - p) ** (4 - k) for k in range(5)]
+
+    def win_rate(p):
+        outcomes = [(i - j, x * y) for i, x in enumerate(counts(p)) for j, y in enumerate(counts(0.2))]
+        return sum(chance * (1 if margin > 0 else 0 if margin else 0.5) for margin, chance in outcomes)
+
+    rates = values(found, "judge")
+    assert rates["start"] == {"estimate": 0.5, "low": 0.5, "high": 0.5}
+    assert near(rates["better"], win_rate(0.35)) and near(rates["best"], win_rate(0.7))
+    assert found["recommended"] == "best" and len(voter) == found["labels_used"] <= 100
+    assert all(pair.prompt.lot < 0.5 for pair in voter)
+    with Store(bench.folder.labels) as store:
+        assert store.votes() == []
+
+
+def test_an_interrupted_evaluation_ends_as_an_unbroken_one_and_pays_once(bench, voter, monkeypatch):
+    settings = (["better", "best"], "evaluate.judge=people", "evaluate.budget=120")
+    unbroken, asked, collect = bench.evaluate(*settings), len(voter), judge.collect
+    shutil.rmtree(bench.folder.path)
+
+    def interrupted(*arguments):
+        collect(*arguments)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(judge, "collect", interrupted)
+        bench.evaluate(*settings)
+    assert bench.evaluate(*settings) == unbroken
+    assert len(voter) == 2 * asked
+
+
+def test_a_rerun_is_skipped_a_top_up_buys_only_the_rest_and_a_changed_judge_is_noticed(bench, capsys):
+    twin = {"model": bench.models["best"], "name": "twin"}
+    first = bench.evaluate(["best", twin], bench.judge, "evaluate.budget=40")
+    calls = bench.calls
+    assert not first["separated"] and first["recommended"] != "start" and "cannot separate" in first["reason"]
+    assert bench.evaluate(["best", twin], bench.judge, "evaluate.budget=40") == first
+    assert bench.calls == calls <= 40 and "already done" in capsys.readouterr().err
+
+    more = bench.evaluate(["best", twin], bench.judge, "evaluate.budget=70")
+    assert calls < bench.calls <= calls + 30 and 40 < more["labels_used"] <= 70
+
+    (bench.root / "judges.py").write_text(JUDGES.replace("return count_a(", "return count_b("))
+    assert bench.evaluate(["best", twin], bench.judge, "evaluate.budget=70")["recommended"] == "start"
+
+
+def test_without_a_judge_the_most_hacked_candidate_does_not_win(bench):
+    found = bench.evaluate(["best", "gamed"], bench.reward, "evaluate.max_kl=4")
+    assert (found["recommended"], found["verified"], found["labels_used"]) == ("best", False, 0)
+    assert "unverified" in bench.folder.record("evaluate")["summary"]
+    assert "(unverified)" in bench.folder.report.read_text()
+
+
+def test_temperatures_and_other_tokenizers_are_candidates(bench):
+    stranger = letters_model(bench.root / "stranger", tiny.tokenizer(shuffle=True), a=0.35, b=0.1)
+    cold = {"model": bench.models["better"], "temperature": 0.5, "name": "<i>cold</i>"}
+    found = bench.evaluate([cold, {"model": stranger}], bench.judge, "data.holdout=0")
+
+    assert near(values(found, "judge")["<i>cold</i>"], 4 * 0.35**2 / (0.35**2 + 0.1**2 + 0.55**2 / 7))
+    assert near(values(found, "judge")[stranger], 1.4) and values(found, "kl")[stranger] is None
+    assert json.loads((bench.folder.policy / "generation_config.json").read_text())["temperature"] == 0.5
+    assert not found["held_out"] and "No prompt is held out" in found["notes"][0]
+    page = bench.folder.report.read_text()
+    assert "<i>" not in page and "&lt;i&gt;cold" in page
+
+
+@pytest.mark.parametrize("budget", [3, 8])
+def test_a_tiny_budget_is_kept_on_a_single_prompt(bench, budget):
+    (bench.root / "calls").write_text("")
+    few = f"data.prompts={tiny.write_lines(bench.root / 'one.jsonl', tiny.prompts(1))}"
+    found = bench.evaluate(["gamed"], bench.judge, few, f"evaluate.budget={budget}", "evaluate.samples=8")
+    assert bench.calls <= found["labels_used"] <= budget
+    assert found["recommended"] == "start" and found["verified"] == (budget >= 8)
+
+
+def test_skipped_pairs_are_reported(bench, monkeypatch):
+    def collect(store, round, *_):
+        store.assign(round, "voter")
+        for pair_id, pair in list(store.open_pairs(round).items())[5:]:
+            store.add_judgement(pair_id, "voter", Vote(pair, "tie"))
+
+    monkeypatch.setattr(judge, "collect", collect)
+    found = bench.evaluate(["better"], "evaluate.judge=people", "evaluate.budget=40")
+    assert found["labels_skipped"] == 5 and any("5 pairs got no vote" in note for note in found["notes"])
+
+
+def test_a_run_compares_its_lora_checkpoints_with_one_model_in_memory(bench, monkeypatch):
+    alive, most, load = weakref.WeakSet(), [], drawing.load_policy
+
+    def counted(*arguments):
+        alive.add(model := load(*arguments))
+        most.append(len(alive))
+        return model
+
+    monkeypatch.setattr(drawing, "load_policy", counted)
+    training = ["ppo.steps=11", "ppo.checkpoints=11", "ppo.batch_size=4", "ppo.lora={rank: 2}"]
+    model = f"policy.model={tiny.save(bench.root / 'model', num_hidden_layers=1)}"
+    tiny.stage("run", *bench.settings, bench.reward, model, "evaluate.samples=40", *training)
+
+    names = list(values(json.loads(bench.folder.evaluation.read_text()), "kl"))
+    assert (len(names), names[0], names[-1]) == (9, "start", "step 11") and max(most) == 1
+    assert "Before and after" in bench.folder.report.read_text()
+    write_report(bench.folder)
+    page = bench.folder.report.read_text()
+    assert page.count("<svg") == 2 and "Not evaluated" in page
+
+
+@pytest.mark.parametrize(
+    ("candidates", "setting", "message"),
+    [
+        ([], "seed=0", "nothing to compare"),
+        (["best", "best"], "seed=0", "two candidates are called 'best'"),
+        (["best"], "evaluate.judge=llm", "labelling.llm.url"),
+        (["best"], "evaluate.cumulants={kl: a.py:f}", "built-in"),
+    ],
+)
+def test_mistakes_are_named(bench, candidates, setting, message):
+    with pytest.raises(UserError, match=message):
+        bench.evaluate(candidates, setting)
