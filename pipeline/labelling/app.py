@@ -18,6 +18,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ...data.errors import UserError
 from ...data.store import Store
+from .commits import SharedCommits
 from .desk import Choice, Desk, UnknownTicket
 from .quality import overview
 from .settings import LabellingSettings, Name
@@ -72,7 +73,7 @@ def lead_token(store: Store) -> str:
 
 def create_app(store: Store, settings: LabellingSettings) -> ASGIApp:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
-    lead = lead_token(store)
+    lead, commits = lead_token(store), SharedCommits(store)
 
     def is_lead(token: str) -> bool:
         return secrets.compare_digest(token.encode(), lead.encode())
@@ -89,15 +90,17 @@ def create_app(store: Store, settings: LabellingSettings) -> ASGIApp:
 
     @app.post("/{token}/next")
     async def next_pair(token: str, body: Visit) -> Response:
-        return _json(Desk(store, settings, annotator(token), body.tab).next())
+        return _json(await commits.run(Desk(store, settings, annotator(token), body.tab).next))
 
     @app.post("/{token}/answer")
     async def answer(token: str, body: Answer) -> Response:
-        return _json(Desk(store, settings, annotator(token), body.tab).answer(body.ticket, body.choice))
+        desk = Desk(store, settings, annotator(token), body.tab)
+        return _json(await commits.run(lambda: desk.answer(body.ticket, body.choice)))
 
     @app.post("/{token}/undo")
     async def undo(token: str, body: Undo) -> Response:
-        return _json(Desk(store, settings, annotator(token), body.tab).undo(body.ticket))
+        desk = Desk(store, settings, annotator(token), body.tab)
+        return _json(await commits.run(lambda: desk.undo(body.ticket)))
 
     @app.post("/{token}/overview")
     async def show_overview(token: str) -> Response:

@@ -46,9 +46,9 @@ def read_verdict(answer: str) -> Winner | None:
     """Only the answer's very end is read: a verdict that it quotes or weighs up on the way is none."""
     if answer.rfind("<think>") > answer.rfind("</think>"):
         return None
-    last = answer.rpartition("</think>")[2].strip("` \r\n").rpartition("\n")[2].lower()
-    found = _VERDICT.search(last.strip("*_#`\"'[]. \t"))
-    return _WINNERS[found[1]] if found and last.count("verdict") <= 1 else None
+    text = answer.rpartition("</think>")[2].lower().strip("*_#`\"'[]. \t\r\n")
+    found = _VERDICT.search(text)
+    return _WINNERS[found[1]] if found and text.rpartition("\n")[2].count("verdict") <= 1 else None
 
 
 def label_by_llm(store: Store, round: int, settings: LabellingSettings) -> None:
@@ -115,7 +115,9 @@ class _Judge:
             answer = self.store.remember(key, await self.endpoint.ask(question))
         if verdict := read_verdict(answer):
             return unswap(verdict, swapped)
-        raise Refused(f"an answer ending {answer[-80:]!r}" if answer else "an empty or cut-off answer")
+        raise Refused(
+            f"an answer ending {answer[-80:]!r}" if answer else "an answer empty, or cut off at max_tokens"
+        )
 
     def _note_failure(self, pair_id: int, cause: str) -> None:
         self.failures[pair_id] = cause

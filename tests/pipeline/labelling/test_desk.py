@@ -1,9 +1,11 @@
+import asyncio
 import json
 import time
 
 import pytest
 
 from prefloop.data.records import Pair, Prompt, Vote
+from prefloop.pipeline.labelling.commits import SharedCommits
 from prefloop.pipeline.labelling.desk import Desk, UnknownTicket
 from prefloop.pipeline.labelling.quality import describe, krippendorff_alpha, overview
 from prefloop.pipeline.labelling.settings import LabellingSettings
@@ -161,6 +163,19 @@ def test_a_ticket_is_its_owners_alone(ask, seat):
         bob.answer(ticket, "a")
     with pytest.raises(UnknownTicket):
         bob.undo(ticket)
+
+
+def test_a_shared_commit_acknowledges_only_what_it_stored(store, ask, seat):
+    ask(2)
+    ann, bob = seat("ann bob")
+    commits = SharedCommits(store)
+
+    async def together(*jobs):
+        outcomes = await asyncio.gather(*map(commits.run, jobs), return_exceptions=True)
+        return [type(outcome) for outcome in outcomes], len(store.votes())
+
+    assert asyncio.run(together(lambda: pick(ann), lambda: 1 / 0)) == ([ZeroDivisionError] * 2, 0)
+    assert asyncio.run(together(lambda: bob.undo(99), lambda: pick(ann))) == ([UnknownTicket, dict], 1)
 
 
 def test_gold_questions_are_scored_and_never_trained_on(store, ask, seat):

@@ -230,6 +230,8 @@ def test_the_endpoint_has_no_default_and_holds_no_secret(url):
         ("Verdict: not A", None),
         ('"Verdict: A", "Verdict: B" or "Verdict: tie".', None),
         ("A good question", None),
+        ("A\n\nA\n\nB", None),
+        ("Fine.\n## Verdict\nB", "b"),
         ("", None),
     ],
 )
