@@ -1,12 +1,14 @@
 """What every kind of reward model offers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
 
 from torch import Tensor
 
 from ..data.records import Content, Prompt
+
+Item = TypeVar("Item")
 
 
 class RewardModel(ABC):
@@ -24,16 +26,36 @@ class RewardModel(ABC):
 
     def score(self, prompts: Sequence[Prompt | Content], replies: Sequence[Content]) -> list[float]:
         """The reward for each reply. Prompts and replies are texts or lists of messages."""
-        if len(prompts) != len(replies):
-            raise ValueError(f"got {len(prompts)} prompts and {len(replies)} replies")
-        records = [prompt if isinstance(prompt, Prompt) else Prompt(prompt) for prompt in prompts]
-        return self.members(records, replies).mean(1).tolist() if records else []
+        return _mean(self.members, prompts, replies)
 
     def __call__(self, prompts: Sequence[Content], completions: Sequence[Content], **_: Any) -> list[float]:
-        """The signature of a reward function in trl."""
-        return self.score(prompts, completions)
+        """What a policy is paid, with the signature of a reward function in trl."""
+        return _mean(self.paid, prompts, completions)
+
+
+def once_each(
+    work: Callable[[list[Item]], Tensor], items: Sequence[Item], keys: Sequence[Hashable]
+) -> Tensor:
+    """`work`'s row for each item. Equal keys share one row: rounding, which varies with a row's place in a batch,
+    must not tell equal texts apart."""
+    distinct = dict(zip(keys, items))
+    row = {key: number for number, key in enumerate(distinct)}
+    return work(list(distinct.values()))[[row[key] for key in keys]]
 
 
 def disagreement(members: Tensor) -> Tensor:
     """The members' standard deviation, of rewards or of margins."""
     return members.std(-1, correction=0)
+
+
+def _mean(
+    rewards: Callable[[Sequence[Prompt], Sequence[Content]], Tensor],
+    prompts: Sequence[Prompt | Content],
+    replies: Sequence[Content],
+) -> list[float]:
+    if isinstance(prompts, str) or isinstance(replies, str):
+        raise TypeError("give a list of prompts and a list of replies, not single texts")
+    if len(prompts) != len(replies):
+        raise ValueError(f"got {len(prompts)} prompts and {len(replies)} replies")
+    records = [prompt if isinstance(prompt, Prompt) else Prompt(prompt) for prompt in prompts]
+    return rewards(records, replies).mean(1).tolist() if records else []

@@ -1,6 +1,6 @@
 """The reward ensemble: many heads on one backbone, fitted to votes and stored as safetensors and JSON."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,18 +10,20 @@ from torch import Tensor
 
 from ..data.errors import UserError
 from ..data.files import read_versioned, write_json
-from ..data.records import Content, Prompt, Vote
+from ..data.records import Content, Pair, Prompt, Vote
 from ..data.settings import ChatSettings
 from ..data.tokens import Encoded
 from ..runtime.compute import Compute
 from ..runtime.hub import locate
-from .base import RewardModel
-from .features import Backbone
+from ..runtime.ranks import Ranks
+from .base import RewardModel, once_each
+from .features import Backbone, cached_features, text_key
 from .fitting import Comparisons, Heads
 from .settings import RewardSettings
 
 FORMAT = 1
 MANIFEST, WEIGHTS = "ensemble.json", "heads.safetensors"
+SLICE = 8192  # pairs whose features are read at a time
 
 
 @dataclass
@@ -30,8 +32,24 @@ class RewardEnsemble(RewardModel):
     heads: Heads
 
     def members(self, prompts: Sequence[Prompt], replies: Sequence[Content]) -> Tensor:
-        texts = self.backbone.encode([*prompts, *prompts], [*replies, *[""] * len(prompts)])
-        return self.heads(*self.backbone.features(texts, "scoring").chunk(2))
+        return self._rewards(self.heads, prompts, replies)
+
+    def paid(self, prompts: Sequence[Prompt], replies: Sequence[Content]) -> Tensor:
+        heads = self.heads if self.backbone.settings.pay_for_length else self.heads.without_length
+        return self._rewards(heads, prompts, replies)
+
+    def _rewards(
+        self, heads: Callable[[Tensor, Tensor], Tensor], prompts: Sequence[Prompt], replies: Sequence[Content]
+    ) -> Tensor:
+        def work(rows: list[tuple[Encoded, Encoded]]) -> Tensor:
+            texts = [text for column in zip(*rows) for text in column]
+            return heads(*self.backbone.features(texts, "scoring").chunk(2))
+
+        texts, bare = (
+            self.backbone.encode(prompts, replies),
+            self.backbone.encode(prompts, [""] * len(prompts)),
+        )
+        return once_each(work, list(zip(texts, bare)), [text_key(text) for text in texts])
 
     def truncated(self, prompts: Sequence[Prompt], replies: Sequence[Content]) -> list[bool]:
         return [text.cut for text in self.backbone.encode(prompts, replies)]
@@ -65,14 +83,41 @@ class RewardEnsemble(RewardModel):
 def encode_votes(backbone: Backbone, votes: Sequence[Vote]) -> list[Encoded]:
     """Every vote's reply a, then every reply b, then every prompt with an empty reply."""
     pairs = [vote.pair for vote in votes]
-    replies = [pair.response_a for pair in pairs] + [pair.response_b for pair in pairs] + [""] * len(pairs)
-    return backbone.encode([pair.prompt for pair in pairs] * 3, replies)
+    return _encode_pairs(backbone, pairs) + backbone.encode(
+        [pair.prompt for pair in pairs], [""] * len(pairs)
+    )
 
 
 def comparisons(votes: Sequence[Vote], features: Tensor) -> Comparisons:
     """`features` are those of `encode_votes`."""
-    numbers: dict[str, int] = {}
-    cluster = [numbers.setdefault(vote.pair.prompt.cluster, len(numbers)) for vote in votes]
     a, b, context = features.chunk(3)
-    target, weight = torch.tensor([(vote.target, vote.strength) for vote in votes]).T
-    return Comparisons(a, b, context, target, weight, torch.tensor(cluster))
+    return Comparisons(
+        a,
+        b,
+        context,
+        target=torch.tensor([vote.target for vote in votes]),
+        weight=torch.tensor([float(vote.strength) for vote in votes]),
+        cluster=_numbered(vote.pair.prompt.cluster for vote in votes),
+        annotator=_numbered(vote.annotator for vote in votes),
+        chosen=torch.tensor([vote.pair.chosen_by not in ("file", "random") for vote in votes]),
+    )
+
+
+def differences(backbone: Backbone, pairs: Sequence[Pair], cache: Path, ranks: Ranks) -> Tensor:
+    """Reply a's features minus reply b's: [pairs, features]. Only the result is ever held for all the pairs."""
+    parts = []
+    for start in range(0, len(pairs), SLICE):
+        part = pairs[start : start + SLICE]
+        a, b = cached_features(backbone, _encode_pairs(backbone, part), cache, ranks).chunk(2)
+        parts.append(a - b)
+    return torch.cat(parts)
+
+
+def _encode_pairs(backbone: Backbone, pairs: Sequence[Pair]) -> list[Encoded]:
+    replies = [pair.response_a for pair in pairs] + [pair.response_b for pair in pairs]
+    return backbone.encode([pair.prompt for pair in pairs] * 2, replies)
+
+
+def _numbered(names: Iterable[str | None]) -> Tensor:
+    numbers: dict[str | None, int] = {}
+    return torch.tensor([numbers.setdefault(name, len(numbers)) for name in names])

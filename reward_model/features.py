@@ -1,7 +1,7 @@
 """A frozen model's view of each reply, and a cache of those views."""
 
 import sqlite3
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import closing
 from functools import cached_property
 from pathlib import Path
@@ -21,6 +21,7 @@ from ..runtime.forward import hidden_states, over_batches
 from ..runtime.hub import ModelFiles
 from ..runtime.models import load_frozen, load_tokens
 from ..runtime.ranks import Ranks
+from .base import once_each
 from .settings import RewardSettings
 
 
@@ -44,7 +45,7 @@ class Backbone:
         return [self.tokens.exchange(prompt, reply, *limits) for prompt, reply in zip(prompts, replies)]
 
     def pool(self, texts: Sequence[Encoded]) -> Tensor:
-        """One batch's features: [texts, 3 × hidden].
+        """One batch's states: [texts, 3 × hidden].
 
         They are the reply's mean state two thirds of the way up, its mean state at the top, and its last state.
         """
@@ -55,11 +56,25 @@ class Backbone:
         replies = states.split([len(span) for span in spans])
         return torch.stack([torch.cat([reply.mean(0), reply[-1, top:]]) for reply in replies])
 
-    def features(self, texts: Sequence[Encoded], title: str | None = None) -> Tensor:
+    def states(self, texts: Sequence[Encoded], title: str | None = None) -> Tensor:
         def work(batch: list[int]) -> Tensor:
             return self.pool([texts[index] for index in batch]).cpu()
 
         return torch.stack(over_batches(self.model, [text.ids for text in texts], self.compute, work, title))
+
+    def features(self, texts: Sequence[Encoded], title: str | None = None) -> Tensor:
+        """The pooled states and then the reply's log length: [texts, 3 × hidden + 1]."""
+        states = once_each(lambda distinct: self.states(distinct, title), texts, [text_key(t) for t in texts])
+        return _with_length(states, texts)
+
+
+def text_key(text: Encoded) -> Hashable:
+    return tuple(text.prompt), tuple(text.reply)
+
+
+def _with_length(states: Tensor, texts: Sequence[Encoded]) -> Tensor:
+    lengths = torch.tensor([max(len(text.reply), 1) for text in texts])
+    return torch.cat([states, lengths.log()[:, None]], 1)
 
 
 def cached_features(backbone: Backbone, texts: Sequence[Encoded], cache: Path, ranks: Ranks) -> Tensor:
@@ -73,7 +88,7 @@ def cached_features(backbone: Backbone, texts: Sequence[Encoded], cache: Path, r
     )
 
     def compute(items: Sequence[tuple[str, Encoded]]) -> list[bytes]:
-        return [row.numpy().tobytes() for row in backbone.features([text for _, text in items])]
+        return [row.numpy().tobytes() for row in backbone.states([text for _, text in items])]
 
     step = 256 * ranks.size
     with progress("reading replies", len(missing), "texts") as bar:
@@ -83,7 +98,8 @@ def cached_features(backbone: Backbone, texts: Sequence[Encoded], cache: Path, r
             ranks.on_main(lambda fresh=fresh: _write(cache, fresh))
             known |= fresh
             bar.update(len(part))
-    return torch.from_numpy(np.stack([np.frombuffer(known[key], dtype=np.float32) for key in keys]))
+    states = np.stack([np.frombuffer(known[key], dtype=np.float32) for key in keys])
+    return _with_length(torch.from_numpy(states), texts)
 
 
 def _open(cache: Path) -> closing[sqlite3.Connection]:

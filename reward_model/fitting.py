@@ -1,4 +1,7 @@
-"""Fitting Bradley-Terry heads to votes. Members are draws from the posterior, so they differ where votes are few."""
+"""Fitting Bradley-Terry heads to votes. Members are posterior draws, so they differ where votes are few.
+
+A text's features are the backbone's states and, last, the logarithm of the reply's length in tokens.
+"""
 
 from dataclasses import dataclass
 
@@ -6,8 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .regression import laplace_draws, logistic_modes, principal_axes, ridge, slope_and_curvature, with_lapses
+
 FOLDS = 5
-PRIORS = 10 ** torch.arange(2.5, -1.6, -0.5)  # precisions, for features of unit length
+PRIORS = 10 ** torch.arange(2.5, -1.6, -0.5)  # precisions, for differences of about unit length
+LAPSES = torch.tensor([0.005, 0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8, 0.95])  # shares of votes cast carelessly
+USUAL_LAPSE = 0.04
+LENGTH_UNIT = 2.0  # a difference in log length that counts as much as a usual difference in all the states
+CHOSEN_WORTH = 300  # in calibration, all the votes that a rule chose count as at most this many random ones
 
 
 @dataclass(frozen=True)
@@ -18,118 +27,162 @@ class Comparisons:
     b: Tensor  # [votes, features]
     context: Tensor  # [votes, features], of the prompt with an empty reply
     target: Tensor  # [votes], 1 where a won, 0 where b won, 0.5 for a tie
-    weight: Tensor  # [votes]
-    cluster: Tensor  # [votes], numbered from 0; a cluster stays within one fold
+    weight: Tensor  # [votes], the strength
+    cluster: Tensor  # [votes], a number; a cluster stays within one fold
+    annotator: Tensor  # [votes], numbered from 0
+    chosen: Tensor  # [votes], true where a rule picked the pair, and not chance
+
+    def __getitem__(self, rows: Tensor) -> "Comparisons":
+        return Comparisons(**{name: column[rows] for name, column in vars(self).items()})
 
 
 @dataclass(frozen=True)
-class Heads:
+class Posterior:
+    """All that it takes to compare two replies to one prompt."""
+
     weight: Tensor  # [features, members]
+    prior: Tensor  # [], the precision that the votes favoured
+
+    def margins(self, difference: Tensor) -> Tensor:
+        """The members' mean reward of a minus b, from a's features minus b's: [pairs]."""
+        return difference @ self.weight.mean(1)
+
+
+@dataclass(frozen=True)
+class Heads(Posterior):
     offset: Tensor  # [features, members], predicts from the context what a member gives a typical reply
     bias: Tensor  # [members]
+    length_bonus: Tensor  # [], what a unit of log length earns in the votes; never negative
+    usual_length: Tensor  # []
+    short_length: Tensor  # [], few replies that were voted on are shorter
 
     def __call__(self, features: Tensor, context: Tensor) -> Tensor:
         """Each member's reward, centred for its prompt: [texts, members]."""
         return features @ self.weight - context @ self.offset - self.bias
 
-
-def preference_loss(margin: Tensor, target: Tensor) -> Tensor:
-    """Bradley-Terry loss of each model on each vote. margin: [votes, models], reward of a minus reward of b."""
-    return F.binary_cross_entropy_with_logits(margin, target[:, None].expand_as(margin), reduction="none")
-
-
-def principal_axes(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Orthonormal axes of the rows' span, [features, rank], and the sum of squares along each."""
-    wide = len(rows) < rows.shape[1]
-    energy, vectors = torch.linalg.eigh(rows @ rows.T if wide else rows.T @ rows)
-    kept = energy > 1e-6 * energy[-1].clamp(min=1e-6)
-    energy, vectors = energy[kept], vectors[:, kept]
-    return (rows.T @ vectors / energy.sqrt() if wide else vectors), energy
-
-
-def solve(inputs: Tensor, target: Tensor, weight: Tensor, prior: Tensor, steps: int) -> Tensor:
-    """Many ridge logistic regressions at once: [rank, problems].
-
-    inputs: [votes, rank], with orthogonal columns. weight: [votes, problems]. prior: [problems].
-    The loss curves by at most 1/4, which gives a safe step along each axis; momentum does the rest.
-    """
-    bound = (inputs**2).sum(0)[:, None] * weight.amax(0) / 4 + prior
-    current = previous = torch.zeros_like(bound)
-    for step in range(steps):
-        ahead = current + step / (step + 3) * (current - previous)
-        error = (torch.sigmoid(inputs @ ahead) - target[:, None]) * weight
-        previous, current = current, ahead - (inputs.T @ error + prior * ahead) / bound
-    return current
-
-
-def choose_prior(inputs: Tensor, votes: Comparisons) -> tuple[float, float]:
-    """The prior that best predicts unseen clusters, and the factor that then calibrates the margins."""
-    grouped = votes.cluster if votes.cluster.max() >= 1 else torch.arange(len(inputs))
-    fold = grouped % FOLDS
-    training = (fold[:, None] != torch.arange(FOLDS)) * votes.weight[:, None]
-    fits = solve(inputs, votes.target, training.repeat(1, len(PRIORS)), PRIORS.repeat_interleave(FOLDS), 50)
-    unseen = (inputs @ fits).unflatten(1, (-1, FOLDS))[torch.arange(len(inputs)), :, fold]
-    factors = 2 ** torch.linspace(-1.5, 1.5, 25)
-    losses = torch.stack(
-        [votes.weight @ preference_loss(unseen * factor, votes.target) for factor in factors]
-    )
-    # With few votes the losses say little, and these terms keep both choices moderate.
-    losses += 4 * factors.log()[:, None] ** 2 + 0.1 * PRIORS.log() ** 2
-    factor, prior = divmod(int(losses.argmin()), len(PRIORS))
-    return float(PRIORS[prior]), float(factors[factor])
-
-
-def draw_deviations(inputs: Tensor, axes: Tensor, curvature: Tensor, prior: float, noise: Tensor) -> Tensor:
-    """Turns standard normal `noise`, [features, members], into draws from the Laplace posterior about zero."""
-    precision = (inputs.T * curvature) @ inputs + prior * torch.eye(axes.shape[1])
-    along = axes.T @ noise
-    inside = torch.linalg.solve_triangular(torch.linalg.cholesky(precision).T, along, upper=True)
-    return axes @ inside + (noise - axes @ along) / prior**0.5
-
-
-def fit_offsets(context: Tensor, level: Tensor, cluster: Tensor) -> tuple[Tensor, Tensor]:
-    """Votes leave each prompt's offset free. Ridge regression predicts it, so that it can be taken out.
-
-    level: [votes, members], each member's mean reward for a vote's two replies.
-    """
-    _, prompt = torch.unique(torch.stack([cluster.float(), context.sum(1)], 1), dim=0, return_inverse=True)
-    votes = torch.bincount(prompt)[:, None]
-    context, level = (
-        rows.new_zeros(len(votes), rows.shape[1]).index_add_(0, prompt, rows) / votes
-        for rows in (context, level)
-    )
-    scale = context.std(0, correction=0).clamp(min=1e-3 * float(context.abs().mean()) + 1e-12)
-    inputs, wanted = (context - context.mean(0)) / scale, level - level.mean(0)
-    axes, energy = principal_axes(inputs)
-    basis = inputs @ axes / energy.sqrt()
-    along = basis.T @ wanted
-
-    def left_out_error(ridge: float) -> float:
-        kept = energy / (energy + ridge)
-        leverage = basis**2 @ kept + 1 / len(inputs)
-        return float(
-            (
-                ((wanted - basis @ (kept[:, None] * along)) / (1 - leverage[:, None]).clamp(min=1e-6)) ** 2
-            ).sum()
-        )
-
-    ridge = min((inputs.shape[1] * 4.0**power for power in range(5, -3, -1)), key=left_out_error)
-    offset = axes @ ((energy.sqrt() / (energy + ridge))[:, None] * along) / scale[:, None]
-    return offset, level.mean(0) - context.mean(0) @ offset
+    def without_length(self, features: Tensor, context: Tensor) -> Tensor:
+        """The same, less what length earns. The refund stops at `short_length`, so silence wins nothing."""
+        length = features[:, -1:].clamp(min=self.short_length) - self.usual_length
+        return self(features, context) - self.length_bonus * length
 
 
 def fit_heads(votes: Comparisons, members: int, seed: int) -> Heads:
-    difference = votes.a - votes.b
-    spread = difference.pow(2).mean(0).sqrt()
-    scale = (spread + 0.1 * spread.median()).clamp(min=1e-6) * len(spread) ** 0.5
-    axes, _ = principal_axes(difference / scale)
-    inputs = difference / scale @ axes
-    prior, factor = choose_prior(inputs, votes)
-    mode = solve(inputs, votes.target, votes.weight[:, None], torch.tensor([prior]), 200)
+    posterior = fit_posterior(votes, members, seed)
+    offset, bias = _centre(votes, posterior.weight)
+    lengths = torch.cat([votes.a[:, -1], votes.b[:, -1]])
+    bonus = _length_bonus(votes, posterior)
+    return Heads(
+        posterior.weight, posterior.prior, offset, bias, bonus, lengths.mean(), lengths.quantile(0.02)
+    )
 
-    chance = torch.sigmoid(inputs @ mode)[:, 0]
+
+def fit_posterior(votes: Comparisons, members: int, seed: int) -> Posterior:
+    """The prior, each annotator's carelessness and the calibration all come from left-out clusters."""
+    difference = votes.a - votes.b
+    scale, axes, width = coordinates(difference)
+    inputs, fold = difference @ (axes * width / scale[:, None]), _folds(votes.cluster, difference)
+
+    lapse = torch.full_like(votes.target, USUAL_LAPSE)
+    _, unseen = _cross_validate(inputs, votes, fold, lapse, PRIORS, steps=25)
+    prior, margin = _weigh_priors(unseen, votes)
+    lapse = _lapses(margin, votes)
+    mode, unseen = _cross_validate(inputs, votes, fold, lapse, torch.tensor([prior]), steps=50)
+
     noise = torch.randn(len(scale), members, generator=torch.Generator().manual_seed(seed))
     noise -= noise.mean(1, keepdim=True)  # so that the members' mean is the mode itself
-    deviations = draw_deviations(inputs, axes, votes.weight * chance * (1 - chance), prior, noise)
-    weight = factor * (axes @ mode + deviations) / scale[:, None]
-    return Heads(weight, *fit_offsets(votes.context, (votes.a + votes.b) @ weight / 2, votes.cluster))
+    along = axes.T @ noise
+    _, curvature = slope_and_curvature((inputs @ mode)[:, 0], votes.target, lapse)
+    inside = (axes * width) @ (mode + laplace_draws(inputs, votes.weight * curvature, prior, along))
+    outside = (noise - axes @ along) / prior**0.5  # where no vote has looked, the prior stands
+    weight = _calibration(unseen, votes) * (inside + outside) / scale[:, None]
+    return Posterior(weight, torch.tensor(prior))
+
+
+def coordinates(difference: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Each feature's divisor, the principal axes of the divided differences, and the prior's width on each.
+
+    Preferences lie mostly along the few axes on which replies differ most, so the prior is wider there.
+    """
+    scale = feature_scale(difference)
+    axes, energy = principal_axes(difference / scale)
+    return scale, axes, (energy / energy.mean()).clamp(min=1) ** 0.25
+
+
+def feature_scale(difference: Tensor) -> Tensor:
+    """Divisors that give every state about the same say, and a usual pair a difference of length one."""
+    power = torch.linalg.vector_norm(difference[:, :-1], dim=0).square() / len(difference)
+    usual = float(power.mean()) or 1.0
+    spread = ((len(difference) * power + 3 * usual) / (len(difference) + 3)).sqrt()
+    states = (spread + 0.1 * spread.median()) * len(spread) ** 0.5
+    return torch.cat([states, torch.tensor([LENGTH_UNIT])])
+
+
+def _folds(cluster: Tensor, difference: Tensor) -> Tensor:
+    """With too few clusters the pairs are dealt out instead, each with all its votes."""
+    if len(cluster.unique()) < FOLDS:
+        cluster = difference.abs().sum(1)
+    return cluster.unique(return_inverse=True)[1] % FOLDS
+
+
+def _cross_validate(
+    inputs: Tensor, votes: Comparisons, fold: Tensor, lapse: Tensor, priors: Tensor, steps: int
+) -> tuple[Tensor, Tensor]:
+    """For each prior, the mode on all votes, [rank, priors], and margins by the other folds, [votes, priors]."""
+    training = (fold[:, None] != torch.arange(FOLDS + 1)) * votes.weight[:, None]  # the last leaves none out
+    weight, prior = training.repeat(1, len(priors)), priors.repeat_interleave(FOLDS + 1)
+    modes = logistic_modes(inputs, votes.target, lapse, weight, prior, steps)
+    margins = (inputs @ modes).unflatten(1, (len(priors), -1))
+    return modes[:, FOLDS :: FOLDS + 1], margins[torch.arange(len(fold)), :, fold]
+
+
+def _evidence(unseen: Tensor, votes: Comparisons, weight: Tensor, factors: Tensor) -> Tensor:
+    """The log posterior of each factor on each column of margins: [columns, factors].
+
+    Ties are left out, since a margin is the log-odds that a wins, given that one side does.
+    """
+    signed = unseen * (2 * votes.target[:, None] - 1)
+    likelihood = (weight * (votes.target != 0.5)) @ F.logsigmoid(signed[:, :, None] * factors).flatten(1)
+    return likelihood.view(-1, len(factors)) - 4 * factors.log().square()
+
+
+def _weigh_priors(unseen: Tensor, votes: Comparisons) -> tuple[float, Tensor]:
+    """The prior and the calibrated margins, as posterior means: with few votes the best one is mere luck."""
+    factors = 2 ** torch.linspace(-2, 2, 25)
+    evidence = _evidence(unseen, votes, torch.ones(len(unseen)), factors) - 0.3 * PRIORS.log()[:, None] ** 2
+    belief = evidence.flatten().softmax(0).view_as(evidence)
+    return float((belief.sum(1) @ PRIORS.log()).exp()), unseen @ (belief @ factors)
+
+
+def _lapses(unseen: Tensor, votes: Comparisons) -> Tensor:
+    """For each vote, the share of its annotator's votes that look like tosses of a coin."""
+    right = torch.sigmoid(unseen * (2 * votes.target - 1))  # a tie gives 1/2 under every share
+    evidence = (-4 * LAPSES).repeat(int(votes.annotator.max()) + 1, 1)
+    evidence.index_add_(0, votes.annotator, with_lapses(right[:, None], LAPSES).log())
+    return (evidence.softmax(1) @ LAPSES)[votes.annotator]
+
+
+def _calibration(unseen: Tensor, votes: Comparisons) -> Tensor:
+    """The factor on the margins. Pairs that a rule chose are not typical, so random ones take over."""
+    factors = 2 ** torch.linspace(-4, 4, 257)
+    weight = torch.where(votes.chosen, (CHOSEN_WORTH / votes.chosen.sum()).clamp(max=1), 1.0)
+    return _evidence(unseen, votes, weight, factors)[0].softmax(0) @ factors
+
+
+def _centre(votes: Comparisons, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Votes leave each prompt's offset free. It is predicted from the prompt, so that it can be taken out."""
+    level = (votes.a @ weight + votes.b @ weight) / 2
+    identity = torch.stack([votes.cluster.float(), votes.context.sum(1)], 1)
+    _, prompt, counts = identity.unique(dim=0, return_inverse=True, return_counts=True)
+
+    def by_prompt(rows: Tensor) -> Tensor:
+        return rows.new_zeros(len(counts), rows.shape[1]).index_add_(0, prompt, rows) / counts[:, None]
+
+    return ridge(by_prompt(votes.context), by_prompt(level))
+
+
+def _length_bonus(votes: Comparisons, posterior: Posterior) -> Tensor:
+    """Length earns through its own weight and through the states, so both that and the whole trend go."""
+    longer = votes.a[:, -1] - votes.b[:, -1]
+    margin = posterior.margins(votes.a) - posterior.margins(votes.b)
+    trend = longer @ margin / (longer @ longer + 0.1)
+    return torch.maximum(trend, posterior.weight[-1].mean()).clamp(min=0)

@@ -1,37 +1,94 @@
-"""Choosing which pairs to ask about."""
+"""Choosing which pairs to ask about. A pair is given as its difference: a's features minus b's."""
 
 import torch
 from torch import Tensor
 
 from .base import disagreement
+from .fitting import Posterior, feature_scale
+
+RANDOM_SHARE = 0.1  # of each batch, to calibrate on
+RANK = 128  # the pool's leading axes, in which the posterior is followed exactly
+SKETCH = 2048  # pairs that those axes are found from
 
 
-def choose(rule: str, margins: Tensor, count: int, generator: torch.Generator) -> list[int]:
-    """Indices of up to `count` pairs. margins: [pairs, members], each member's reward of a minus b."""
-    count = min(count, len(margins))
-    if rule == "random":
-        return torch.randperm(len(margins), generator=generator)[:count].tolist()
-    if rule == "variance":
-        return disagreement(margins).topk(count).indices.tolist()
-    return _spread_out(margins, count)
+def choose(
+    rule: str, pool: Tensor, asked: Tensor, posterior: Posterior | None, count: int, seed: int
+) -> dict[int, str]:
+    """Up to `count` rows of `pool`, each with what picked it: the rule, or "random".
 
-
-def _spread_out(margins: Tensor, count: int) -> list[int]:
-    """Greedily, the pair whose answer would most reduce the members' disagreement over the whole pool.
-
-    After each pick the members are moved as that answer would narrow them, so its look-alikes lose their appeal.
+    pool: [pairs, features]. asked: [earlier pairs, features]. posterior: None before there are votes.
     """
-    deviation = (margins - margins.mean(1, keepdim=True)) / margins.shape[1] ** 0.5
-    chance = torch.sigmoid(margins)
-    information = (chance * (1 - chance)).mean(1)
+    generator = torch.Generator().manual_seed(seed)
+    order, count = torch.randperm(len(pool), generator=generator), min(count, len(pool))
+    if rule == "random" or (rule == "variance" and posterior is None) or count == len(pool):
+        return dict.fromkeys(order[:count].tolist(), "random")
+    drawn = order[: round(count * RANDOM_SHARE)].tolist()
+    if rule == "variance" and posterior is not None:
+        spread = disagreement(pool @ posterior.weight)
+        spread[drawn] = -1
+        picks = spread.topk(count - len(drawn)).indices.tolist()
+    else:
+        scale = feature_scale(pool)
+        axes = _leading_axes(pool[order[-SKETCH:]] / scale, generator)
+        prior = 1.0 if posterior is None else float(posterior.prior)
+        (points, noise), (known, known_noise) = (
+            _measurements(rows, scale, axes, posterior, prior)
+            for rows in (pool, torch.cat([asked, pool[drawn]]))
+        )
+        precision = (known.T / known_noise) @ known + prior * torch.eye(axes.shape[1])
+        picks = most_informative(points, noise, precision, count - len(drawn), drawn)
+    return dict.fromkeys(drawn, "random") | dict.fromkeys(picks, rule)
+
+
+def most_informative(
+    points: Tensor, noise: Tensor, precision: Tensor, count: int, taken: list[int]
+) -> list[int]:
+    """Greedily, the pair whose answer would most reduce the variance of the margins over the whole pool.
+
+    Each pick narrows the posterior as its answer will, so its look-alikes lose their appeal.
+    points: [pairs, rank]. noise: [pairs], the variance of an answer. precision: [rank, rank], the posterior's.
+    """
+    root = torch.linalg.cholesky(precision.double()).inverse().float()
+    points = points @ root.T  # in these coordinates the posterior starts as the identity
+    covariance, moment = torch.eye(len(precision)), points.T @ points
+    variance = points.square().sum(1)
+    explained = (points @ moment).mul_(points).sum(1)  # the sum of squared covariances with every pair
+    closed = torch.zeros(len(points), dtype=torch.bool)
+    closed[taken] = True
     picks: list[int] = []
     for _ in range(count):
-        variance = (deviation**2).sum(1)
-        explained = (deviation @ (deviation.T @ deviation) * deviation).sum(1)
-        gain = information * explained / (1 + information * variance)
-        gain[picks] = -1
-        picks.append(pick := int(gain.argmax()))
-        direction = torch.nn.functional.normalize(deviation[pick], dim=0)
-        shrink = 1 - (1 + information[pick] * variance[pick]) ** -0.5
-        deviation = deviation - shrink * torch.outer(deviation @ direction, direction)
+        pick = int((explained / (noise + variance)).masked_fill_(closed, -torch.inf).argmax())
+        picks.append(pick)
+        closed[pick] = True
+        step = covariance @ points[pick] / (noise[pick] + variance[pick]).sqrt()
+        pull = moment @ step
+        shared, crossed = torch.stack([step, covariance @ pull]) @ points.T
+        variance = (variance - shared**2).clamp_(min=0)
+        explained += shared * (shared * (step @ pull) - 2 * crossed)
+        covariance -= torch.outer(step, step)
     return picks
+
+
+def _leading_axes(rows: Tensor, generator: torch.Generator) -> Tensor:
+    """Orthonormal axes, [features, rank], that hold most of the rows. Found by subspace iteration."""
+    axes = torch.randn(rows.shape[1], min(RANK, rows.shape[1]), generator=generator)
+    for _ in range(2):
+        axes = torch.linalg.qr(rows.T @ (rows @ axes)).Q
+    return axes
+
+
+def _measurements(
+    rows: Tensor, scale: Tensor, axes: Tensor, posterior: Posterior | None, prior: float
+) -> tuple[Tensor, Tensor]:
+    """Each pair as a noisy measurement of the weights along `axes`: its coordinates, and the noise's variance.
+
+    What lies outside the axes counts as noise, so a pair that resembles no other is worth little.
+    """
+    points = rows @ (axes / scale[:, None])
+    whole = torch.cat([part.square() @ scale**-2 for part in rows.split(1024)])
+    outside = (whole - points.square().sum(1)).clamp(min=0) / prior
+    chance = torch.sigmoid(torch.zeros(len(rows)) if posterior is None else posterior.margins(rows))
+    # An answer is worth p(1 - p) in theory. But people tie or guess on close calls, so those get no premium,
+    # and only a foregone answer is marked down.
+    information = (2 * chance * (1 - chance)).clamp(1e-4, 0.25)
+    return points, 1 / information + outside

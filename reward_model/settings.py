@@ -14,3 +14,7 @@ class RewardSettings(Settings):
     """A longer prompt loses its start."""
     max_reply_tokens: int = Field(768, ge=2)
     """A longer reply loses its middle."""
+    pay_for_length: bool = False
+    """false takes what length alone earns in the votes out of the policy's reward."""
+    max_pool: int = Field(100_000, ge=1)
+    """The most pairs of data.pairs that the backbone reads to choose from."""

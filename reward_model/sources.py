@@ -23,7 +23,7 @@ from ..runtime.compute import Compute
 from ..runtime.forward import hidden_states, over_batches, padded
 from ..runtime.hub import locate
 from ..runtime.models import load_frozen, load_tokens
-from .base import RewardModel
+from .base import RewardModel, once_each
 from .ensemble import MANIFEST, WEIGHTS, RewardEnsemble
 
 FUNCTION = re.compile(r"(.+\.py|[\w.]+):(\w+)")
@@ -69,19 +69,19 @@ class Classifier(RewardModel):
 
     def members(self, prompts: Sequence[Prompt], replies: Sequence[Content]) -> Tensor:
         sequences = [self.tokens.whole(prompt, reply).ids for prompt, reply in zip(prompts, replies)]
-        rows = over_batches(
-            self.model,
-            sequences,
-            self.compute,
-            lambda batch: self._logits([sequences[i] for i in batch]),
-            "scoring",
-        )
-        logits = torch.stack(rows).float().cpu()
-        good = torch.arange(logits.shape[1]) == self.good
-        return logits if len(good) == 1 else logits[:, good] - logits[:, ~good].logsumexp(1, keepdim=True)
+        return once_each(self._rewards, sequences, [tuple(ids) for ids in sequences])
 
     def truncated(self, prompts: Sequence[Prompt], replies: Sequence[Content]) -> list[bool]:
         return [self.tokens.whole(prompt, reply).cut for prompt, reply in zip(prompts, replies)]
+
+    def _rewards(self, sequences: list[Ids]) -> Tensor:
+        def work(batch: list[int]) -> Tensor:
+            return self._logits([sequences[index] for index in batch])
+
+        rows = over_batches(self.model, sequences, self.compute, work, "scoring")
+        logits = torch.stack(rows).float().cpu()
+        good = torch.arange(logits.shape[1]) == self.good
+        return logits if len(good) == 1 else logits[:, good] - logits[:, ~good].logsumexp(1, keepdim=True)
 
     def _logits(self, sequences: list[Ids]) -> Tensor:
         if isinstance(head := getattr(self.model, "score", None), torch.nn.Linear):

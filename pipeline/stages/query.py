@@ -1,21 +1,24 @@
-"""The `query` stage: sample replies from the current policy, and pick the pairs worth asking about."""
+"""The `query` stage: pick the pairs worth asking about, from the policy's replies or the user's own pairs."""
 
-from collections.abc import Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from itertools import combinations
 
 import numpy as np
-import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from ...data.errors import UserError
 from ...data.progress import say
-from ...data.records import Pair, Prompt, digest
-from ...reward_model.base import RewardModel, disagreement
-from ...reward_model.ensemble import RewardEnsemble
+from ...data.reading import read_pairs, source_digest
+from ...data.records import Content, Pair, Prompt, digest
+from ...reward_model.base import disagreement
+from ...reward_model.ensemble import RewardEnsemble, differences
+from ...reward_model.features import Backbone
+from ...reward_model.fitting import Heads
 from ...reward_model.queries import choose
+from ...runtime.hub import locate
 from ..policy import load_policy
 from ..sampler import Seed, sample
 from .context import Run
@@ -24,14 +27,22 @@ from .reward import fitted_ensemble
 QUERY = 100  # sets this stage's seeds apart
 ATTEMPTS = 4  # at finding enough pairs, where a policy repeats itself
 
+Finder = Callable[[bool, int, set[str], Seed], list[Pair]]
+"""Given whether to use held-out prompts, a count, the keys to avoid and a seed: up to that many pairs."""
+
 
 def query(run: Run, round: int) -> None:
     """A round is asked afresh when its question changes: the prompts, the starting model or the sampling.
 
     A change to training alone leaves its pairs as they are, so that it costs no new labels.
     """
-    settings = run.config.labelling
-    key = digest(run.sampling_key, settings.replies, settings.rule)
+    settings, data = run.config.labelling, run.config.data
+    if data.pairs:
+        key = digest(source_digest(data.pairs), data.columns, data.holdout, run.config.seed, settings.rule)
+        lack, remedy = f"{data.pairs} has no more new pairs of different replies", "add pairs to it"
+    else:
+        key = digest(run.sampling_key, settings.replies, settings.rule)
+        lack, remedy = "the policy gives the same reply again and again", "raise policy.temperature"
     record = run.record("query", round)
     run.store(lambda store: store.open_round(round, key))
     asked = run.store(lambda store: store.pairs(round))
@@ -41,77 +52,132 @@ def query(run: Run, round: int) -> None:
     else:
         pairs = _new_pairs(run, round, asked)
         if not asked and not pairs:
-            raise UserError(
-                "the policy gives the same reply every time, so there is nothing to compare: raise policy.temperature"
-            )
+            raise UserError(f"{lack}, so there is nothing to compare: {remedy}")
         run.store(lambda store: store.add_pairs(round, pairs))
-        short = "; its replies were too alike for more" if len(asked) + len(pairs) < settings.pairs else ""
+        short = f"; {lack}" if len(asked) + len(pairs) < settings.pairs else ""
         run.result(f"round {round} query: {len(pairs)} pairs to label{short}")
     run.note("query", round, {"key": key, "wanted": max(tried, settings.pairs)})
 
 
 def _new_pairs(run: Run, round: int, asked: Sequence[Pair]) -> list[Pair]:
-    settings, latest = run.config.labelling, run.latest(round)
-    folder = fitted_ensemble(run, round - 1) if settings.rule != "random" else None
-    ensemble = RewardEnsemble.load(folder, run.compute) if folder else None
-    policy = load_policy(latest, run.compute, run.start) if latest else load_policy(run.start, run.compute)
-    known = run.store(lambda store: store.pair_keys())
+    settings, data = run.config.labelling, run.config.data
+    chooser, known = _Chooser(run, round), run.store(lambda store: store.pair_keys())
+    find = _from_file(run, data.pairs, chooser) if data.pairs else _from_policy(run, round, chooser)
 
     # Pairs on held-out prompts are left to chance, so that accuracy on them is not flattered.
-    held_out = int(settings.pairs * run.config.data.holdout + 0.5) if run.held_out_prompts else 0
-    held_out = max(0, held_out - sum(run.is_held_out(pair.prompt) for pair in asked))
+    held_out = int(settings.pairs * data.holdout + 0.5) - sum(run.is_held_out(pair.prompt) for pair in asked)
     wanted, pairs = settings.pairs - len(asked), []
-    sides = [(run.held_out_prompts, min(held_out, wanted), None), (run.training_prompts, wanted, ensemble)]
-    for side, (prompts, total, chooser) in enumerate(sides):
+    for side, total in enumerate([min(held_out, wanted), wanted]):
         for attempt in range(ATTEMPTS):
             if len(pairs) < total:
                 seed = (run.config.seed, QUERY, round, len(asked), side, attempt)
-                found = _find(run, policy, chooser, prompts, total - len(pairs), known, seed)
+                found = find(side == 0, total - len(pairs), known, seed)
                 known |= {pair.key for pair in found}
                 pairs += found
-    return [
-        pairs[index]
-        for index in np.random.default_rng((run.config.seed, QUERY, round)).permutation(len(pairs))
+    order = np.random.default_rng((run.config.seed, QUERY, round)).permutation(len(pairs))
+    return [pairs[index] for index in order]
+
+
+@dataclass
+class _Chooser:
+    """Applies the rule. It loads a model only when it has a choice to make."""
+
+    run: Run
+    round: int
+
+    @cached_property
+    def judge(self) -> tuple[Backbone, Heads | None]:
+        """Before any votes there are no heads, and the backbone alone says which pairs differ and how."""
+        config = self.run.config
+        if folder := fitted_ensemble(self.run, self.round - 1):
+            ensemble = RewardEnsemble.load(folder, self.run.compute)
+            return ensemble.backbone, ensemble.heads
+        files = locate(config.reward.backbone or config.policy.model)
+        return Backbone(files, config.reward, config.data.chat, self.run.compute), None
+
+    @cached_property
+    def asked(self) -> list[Pair]:
+        """The training pairs that have votes or will get them, with those picked since."""
+        votes = self.run.store(lambda store: store.votes(self.round - 1))
+        pairs = [vote.pair for vote in votes] + self.run.store(lambda store: store.pairs(self.round))
+        return [pair for pair in pairs if not self.run.is_held_out(pair.prompt)]
+
+    def by_chance(self, held_out: bool) -> bool:
+        return held_out or self.run.config.labelling.rule == "random"
+
+    def pick(self, pool: Sequence[Pair], held_out: bool, count: int, seed: Seed) -> list[Pair]:
+        run, chance = self.run, np.random.default_rng(seed)
+        if self.by_chance(held_out) or not pool:
+            return [replace(pool[row], chosen_by="random") for row in chance.permutation(len(pool))[:count]]
+        backbone, heads = self.judge
+        rows = differences(backbone, [*pool, *self.asked], run.folder.cache / "features.db", run.ranks)
+        rule, number = run.config.labelling.rule, int(chance.integers(1 << 31))
+        picks = run.ranks.on_main(
+            lambda: choose(rule, rows[: len(pool)], rows[len(pool) :], heads, count, number)
+        )
+
+        def doubt(difference: Tensor) -> float | None:
+            return None if heads is None else float(disagreement(difference @ heads.weight))
+
+        found = [
+            replace(pool[row], chosen_by=why, disagreement=doubt(rows[row])) for row, why in picks.items()
+        ]
+        self.asked.extend(found)
+        return found
+
+
+def _from_file(run: Run, source: str, chooser: _Chooser) -> Finder:
+    rows = run.ranks.on_main(lambda: [pair for _, pair in read_pairs(source, run.config.data.columns)])
+    # The same order in every round, so that the part that the backbone has read stays the part in use.
+    shuffled = [
+        rows[index] for index in np.random.default_rng((run.config.seed, QUERY)).permutation(len(rows))
     ]
 
+    def find(held_out: bool, count: int, known: set[str], seed: Seed) -> list[Pair]:
+        pool = _askable([pair for pair in shuffled if run.is_held_out(pair.prompt) == held_out], known)
+        return chooser.pick(pool[: max(count, run.config.reward.max_pool)], held_out, count, seed)
 
-def _find(
-    run: Run,
-    policy: PreTrainedModel,
-    ensemble: RewardModel | None,
-    prompts: Sequence[Prompt],
-    count: int,
-    known: set[str],
-    seed: Seed,
+    return find
+
+
+def _from_policy(run: Run, round: int, chooser: _Chooser) -> Finder:
+    latest = run.latest(round)
+    policy = load_policy(latest, run.compute, run.start) if latest else load_policy(run.start, run.compute)
+
+    def find(held_out: bool, count: int, known: set[str], seed: Seed) -> list[Pair]:
+        prompts = run.held_out_prompts if held_out else run.training_prompts
+        if not prompts:
+            return []
+        each = 2 if chooser.by_chance(held_out) else run.config.labelling.replies
+        numbers = np.resize(np.random.default_rng(seed).permutation(len(prompts)), count)
+        pool = _sampled_pairs(run, policy, [prompts[number] for number in numbers], each, seed)
+        return chooser.pick(_askable(pool, known), held_out, count, seed)
+
+    return find
+
+
+def _sampled_pairs(
+    run: Run, policy: PreTrainedModel, prompts: Sequence[Prompt], each: int, seed: Seed
 ) -> list[Pair]:
-    """Up to `count` new pairs, from replies to as many prompts. Without an ensemble, chance picks."""
-    chance, speech = np.random.default_rng(seed), run.speech
-    each = run.config.labelling.replies if ensemble else 2
-    asked = [prompts[index] for index in np.resize(chance.permutation(len(prompts)), count).repeat(each)]
+    """Every pair among `each` replies to each prompt."""
+    speech, asked = run.speech, [prompt for prompt in prompts for _ in range(each)]
     requests = [(ids, (*seed, 1, row)) for row, ids in enumerate(speech.encode(asked))]
     draw = partial(sample, policy, sampling=speech.sampling, compute=run.compute, title="sampling")
     samples = run.ranks.map(draw, requests)
     speech.say_if_cut_short(samples)
     replies = speech.texts(asked, samples)
-
-    candidates: dict[str, tuple[Pair, int, int]] = {}
-    for first in range(0, len(asked), each):
-        for a, b in combinations(range(first, first + each), 2):
-            pair = Pair(asked[a], replies[a], replies[b], "random")
-            if replies[a].strip() != replies[b].strip() and pair.key not in known:
-                candidates[pair.key] = pair, a, b
-    if ensemble is None or not candidates:
-        return [pair for pair, _, _ in candidates.values()]
-
-    def score(rows: Sequence[int]) -> list[Tensor]:
-        members = ensemble.members([asked[row] for row in rows], [replies[row] for row in rows])
-        return [row.clone() for row in members]
-
-    members = torch.stack(run.ranks.map(score, range(len(asked))))
-    pairs, a, b = map(list, zip(*candidates.values()))
-    margins, rule = members[a] - members[b], run.config.labelling.rule
-    picks = choose(rule, margins, count, torch.Generator().manual_seed(int(chance.integers(1 << 31))))
     return [
-        replace(pairs[pick], chosen_by=rule, disagreement=float(disagreement(margins[pick])))
-        for pick in picks
+        Pair(prompt, a, b)
+        for number, prompt in enumerate(prompts)
+        for a, b in combinations(replies[number * each : (number + 1) * each], 2)
     ]
+
+
+def _askable(pairs: Sequence[Pair], known: set[str]) -> list[Pair]:
+    """Each new question once, and none whose replies read the same."""
+
+    def shown(reply: Content) -> Content:
+        return reply.strip() if isinstance(reply, str) else reply
+
+    different = {pair.key: pair for pair in pairs if shown(pair.response_a) != shown(pair.response_b)}
+    return [pair for key, pair in different.items() if key not in known]
