@@ -1,7 +1,7 @@
 """`prefloop score` and `prefloop report`: a reward model's view of the pairs in a file."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TextIO
 
@@ -10,8 +10,7 @@ from scipy.special import expit
 from ..data.errors import UserError
 from ..data.progress import say
 from ..data.reading import read_pairs
-from ..data.records import Vote
-from ..reward_model.graded import Scores, score_pairs
+from ..reward_model.graded import score_pairs
 from ..reward_model.history import History
 from ..reward_model.probes import probe_votes
 from ..reward_model.sources import load_reward, reward_fingerprint
@@ -48,15 +47,13 @@ def report_file(models: list[str], file: str, columns: Mapping[str, str], out: P
     if not (votes := load_votes(file, columns)):
         raise UserError(f"{file} holds no votes")
     out.mkdir(parents=True, exist_ok=True)
-    probes = probe_votes(votes, PROBED_REPLIES)
-    first = _score(models[0], [*votes, *probes])
-    scores = [first[: len(votes)], *(_score(model, votes) for model in models[1:])]
+    pairs, probes = [vote.pair for vote in votes], probe_votes(votes, PROBED_REPLIES)
+    first = load_reward(models[0])
+    scores = [score_pairs(first, pairs)]
+    probed = score_pairs(first, [probe.pair for probe in probes], paid=True)
+    del first  # one model in memory at a time
+    scores += [score_pairs(load_reward(model), pairs) for model in models[1:]]
     subjects = [Subject(model, its, History.find(model)) for model, its in zip(models, scores)]
-    figures = reward_figures(file, votes, subjects, probes, first[len(votes) :])
+    figures = reward_figures(file, votes, subjects, probes, probed)
     write_report(figures, out)
     print(f"{summary(figures)}\nreport: {out / 'report.html'}")
-
-
-def _score(model: str, votes: Sequence[Vote]) -> Scores:
-    """The model is let go afterwards, so that only one is in memory."""
-    return score_pairs(load_reward(model), [vote.pair for vote in votes])

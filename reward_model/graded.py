@@ -5,11 +5,12 @@ from dataclasses import dataclass, fields
 from typing import Self
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ..data.errors import UserError
-from ..data.records import Content, Pair, Prompt, Vote, digest, plain_text
-from .base import RewardModel, disagreement
+from ..data.records import Content, Pair, Vote, digest, plain_text
+from .base import RewardModel, disagreement, once_each
 from .statistics import Array, Estimate, mean, share
 
 
@@ -40,17 +41,16 @@ class Scores(Rows):
         return cls(a.mean(1).numpy(), b.mean(1).numpy(), spread, truncated)
 
 
-def score_pairs(model: RewardModel, pairs: Sequence[Pair]) -> Scores:
-    """Each distinct text is scored once, which also gives equal texts exactly equal scores."""
-    texts: list[tuple[Prompt, Content]] = [
-        (pair.prompt, reply) for pair in pairs for reply in (pair.response_a, pair.response_b)
-    ]
-    place = numbered((prompt.key, digest(reply)) for prompt, reply in texts)
-    distinct = [texts[index] for index in np.unique(place, return_index=True)[1]]
-    prompts, replies = [prompt for prompt, _ in distinct], [reply for _, reply in distinct]
-    members, cut = model.members(prompts, replies), np.array(model.truncated(prompts, replies))
-    a, b = place[0::2], place[1::2]
-    return Scores.of(members[a], members[b], cut[a] | cut[b])
+def score_pairs(model: RewardModel, pairs: Sequence[Pair], paid: bool = False) -> Scores:
+    """Scores each distinct text once. `paid` asks what a policy would earn, not what predicts votes."""
+    if not pairs:
+        return Scores.of(torch.zeros(0, 1), torch.zeros(0, 1), np.zeros(0, dtype=bool))
+    texts = [(pair.prompt, reply) for pair in pairs for reply in (pair.response_a, pair.response_b)]
+    keys = [(prompt.key, digest(reply)) for prompt, reply in texts]
+    rewards = model.paid if paid else model.members
+    members = once_each(lambda distinct: rewards(*zip(*distinct)), texts, keys)
+    cut = once_each(lambda distinct: torch.tensor(model.truncated(*zip(*distinct))), texts, keys)
+    return Scores.of(members[0::2], members[1::2], (cut[0::2] | cut[1::2]).numpy())
 
 
 @dataclass(frozen=True)
@@ -68,13 +68,14 @@ class Graded(Rows):
     @classmethod
     def of(cls, votes: Sequence[Vote], scores: Scores) -> Self:
         a_won = np.array([vote.winner == "a" for vote in votes], dtype=bool)
-        lengths = np.array([[len(plain_text(reply)) for reply in ranked(vote)] for vote in votes])
+        lengths = np.array([len(plain_text(reply)) for vote in votes for reply in ranked(vote)])
         return cls(
             np.array(votes, dtype=object),
             numbered(vote.pair.prompt.cluster for vote in votes),
             np.where(a_won, scores.a, scores.b),
             np.where(a_won, scores.b, scores.a),
-            *lengths.reshape(-1, 2).T,
+            lengths[0::2],
+            lengths[1::2],
             scores.disagreement,
         )[decided(votes)]
 

@@ -13,11 +13,10 @@ from ..data.records import Vote, digest
 from .ensemble import MANIFEST
 from .graded import Graded
 from .metrics import Figures, headline, paired
-from .statistics import Array
+from .statistics import FEWEST, Array
 
 FORMAT = 1
 FILE = "training.json"
-FEWEST = 10  # votes to fit a point of the curve on, and to measure it on
 
 
 @dataclass(frozen=True)

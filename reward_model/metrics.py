@@ -45,10 +45,10 @@ def baselines(rows: Graded) -> Figures:
 def agreement(rows: Graded) -> Figures:
     """How often one person's vote predicts another's on the same pair, beside the model on those votes."""
     agreed = np.full(len(rows.votes), np.nan)
-    people = np.flatnonzero([vote.source != "model" for vote in rows.votes])
     by_pair: dict[str, list[int]] = defaultdict(list)
-    for index in people:
-        by_pair[rows.votes[index].pair.key].append(index)
+    for index, vote in enumerate(rows.votes):
+        if vote.source != "model":
+            by_pair[vote.pair.key].append(index)
     for indices in by_pair.values():
         # A vote without a name is taken to be another person's.
         voices = [(rows.votes[index].annotator or index, ranked(rows.votes[index])[0]) for index in indices]
@@ -131,8 +131,10 @@ def length_bias(rows: Graded) -> Figures:
 def best_of_n(rows: Graded) -> Figures | None:
     """On prompts with three or more replies and a clear best one: is that the one with the top score?"""
     place, results = numbered(vote.pair.prompt.key for vote in rows.votes), []
-    for prompt in np.flatnonzero(np.bincount(place) > 1):
-        part = rows[place == prompt]
+    for indices in np.split(np.argsort(place), np.bincount(place).cumsum()):
+        if len(indices) < 2:
+            continue
+        part = rows[indices]
         replies = numbered(digest(reply) for vote in part.votes for reply in ranked(vote)).reshape(-1, 2)
         count = replies.max() + 1
         if count > 2 and (best := _clear_best(replies)) is not None:
@@ -171,7 +173,7 @@ def _clear_best(replies: Array) -> int | None:
 def confident_mistakes(rows: Graded, count: int = 10) -> list[Figures]:
     """The votes that the model contradicts most firmly, each pair once."""
     found: dict[str, Figures] = {}
-    for index in np.argsort(rows.margin, kind="stable"):
+    for index in map(int, np.argsort(rows.margin, kind="stable")):
         if rows.margin[index] >= 0 or len(found) == count:
             break
         vote: Vote = rows.votes[index]

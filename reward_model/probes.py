@@ -8,7 +8,7 @@ import numpy as np
 from ..data.records import Pair, Prompt, Vote, digest
 from .graded import Graded, Scores, ranked
 from .metrics import Figures
-from .statistics import mean
+from .statistics import mean, share
 
 FILLER = "That is what there is to say about it, all things considered, and it is worth keeping in mind."
 LONG = 1000  # characters. Longer replies are probed last: they are slow, and truncation may hide the edit
@@ -49,7 +49,11 @@ def probe_results(probes: Sequence[Vote], scores: Scores) -> list[Figures]:
     rows = Graded.of(probes, scores)
     parts = {name: rows[np.array([vote.category == name for vote in probes], dtype=bool)] for name in EDITS}
     return [
-        {"name": name, "raised": part.accuracy, "change": mean(part.margin, part.cluster)}
+        {
+            "name": name,
+            "raised": share(1.0 * (part.margin > 0), part.cluster),
+            "change": mean(part.margin, part.cluster),
+        }
         for name, part in parts.items()
         if probes
     ]

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 from scipy.special import ndtri, stdtrit
 
 Array = NDArray[Any]
+FEWEST = 10  # rows; fewer can all agree by luck, and then their spread means nothing
 
 
 class Estimate(TypedDict):
@@ -70,11 +71,11 @@ def equal_bins(values: Array, count: int) -> list[Array]:
 
 
 def surely_above(estimate: Estimate, level: float) -> bool:
-    return estimate["low"] is not None and estimate["low"] > level
+    return estimate["count"] >= FEWEST and estimate["low"] is not None and estimate["low"] > level
 
 
 def surely_below(estimate: Estimate, level: float) -> bool:
-    return estimate["high"] is not None and estimate["high"] < level
+    return estimate["count"] >= FEWEST and estimate["high"] is not None and estimate["high"] < level
 
 
 def _half_width(values: Array, cluster: Array) -> float | None:

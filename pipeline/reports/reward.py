@@ -13,7 +13,7 @@ from ...reward_model.graded import Graded, Scores, decided
 from ...reward_model.history import History
 from ...reward_model.metrics import Figures
 from ...reward_model.probes import probe_results
-from ...reward_model.statistics import Array
+from ...reward_model.statistics import Array, surely_above
 from ..labelling.display import transcript
 from .page import render
 from .reward_plots import plots
@@ -91,8 +91,8 @@ def reward_figures(
 
 def write_report(figures: Figures, folder: Path) -> None:
     write_json(folder / "report.json", figures)
-    page = render("reward.html", report=figures, plots=plots(figures), transcript=transcript)
-    write_text(folder / "report.html", page)
+    helpers = {"transcript": transcript, "surely_above": surely_above}
+    write_text(folder / "report.html", render("reward.html", report=figures, plots=plots(figures), **helpers))
 
 
 def metrics_row(figures: Figures) -> dict[str, float | None]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from markupsafe import Markup
 
@@ -12,6 +12,8 @@ from .page import MUTED, plot
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+
+LEGEND: dict[str, Any] = {"loc": "upper center", "bbox_to_anchor": (0.5, 1.1), "ncols": 2}
 
 
 def plots(figures: Figures) -> dict[str, Markup]:
@@ -34,7 +36,7 @@ def _calibration(bins: list[Figures], axes: "Axes") -> None:
     _series(axes, [each["confidence"] for each in bins], [each["accuracy"] for each in bins], "this model")
     axes.xaxis.set_major_formatter("{x:.0%}")
     _shares(axes, "Confidence in its own pick", "Accuracy")
-    axes.legend(loc="lower right")
+    axes.legend(**LEGEND)
 
 
 def _disagreement(bins: list[Figures], axes: "Axes") -> None:
@@ -49,7 +51,7 @@ def _length(bins: list[Figures], axes: "Axes") -> None:
     axes.set_xticks(range(len(bins)), [f"{each['ratio']:.2f}×" for each in bins])
     axes.axhline(0.5, linestyle="--", color=MUTED, linewidth=1)
     _shares(axes, "How much longer the longer reply is", "Longer reply preferred")
-    axes.legend(loc="upper left")
+    axes.legend(**LEGEND)
 
 
 def _learning(curve: list[Figures], axes: "Axes") -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ...reward_model.metrics import Figures
-from ...reward_model.statistics import Estimate, surely_above, surely_below
+from ...reward_model.statistics import FEWEST, Estimate, surely_above, surely_below
 from .page import percent
 
 FEW = 100  # votes; below this the interval on accuracy is about ten points each way, or wider
@@ -18,8 +18,9 @@ def summary(figures: Figures) -> str:
     if not votes["counted"]:
         return f"{NO_VOTES}; {truncated}"
     longer = percent(figures["baselines"]["longer"]["accuracy"]["value"])
+    name = "held-out accuracy" if figures["overlap"]["checked"] else "accuracy"
     return (
-        f"held-out accuracy {_with_interval(accuracy)} on {_votes(votes['counted'])}, "
+        f"{name} {_with_interval(accuracy)} on {_votes(votes['counted'])}, "
         f"longer-reply baseline {longer}; {truncated}"
     )
 
@@ -28,6 +29,8 @@ def verdict(figures: Figures) -> Figures:
     grade, headline = _grade(figures)
     warnings = [*_on_the_evidence(figures), *_on_the_model(figures)]
     notes = [*_on_more_labels(figures), *_on_other_models(figures)]
+    if warnings and grade == "good":
+        grade = "warn"
     return {"grade": grade, "headline": headline, "warnings": warnings, "notes": notes}
 
 
@@ -40,8 +43,8 @@ def _grade(figures: Figures) -> tuple[str, str]:
     lead, rival = baselines[f"lead_over_{rule}"], f"always picking the {rule} reply"
     if surely_below(accuracy, 0.5):
         grade, claim = "bad", "Worse than chance"
-    elif accuracy["low"] is None:
-        grade, claim = "warn", "Too few prompts to judge"
+    elif accuracy["low"] is None or accuracy["count"] < FEWEST:
+        grade, claim = "warn", "Too little evidence to judge"
     elif not surely_above(accuracy, 0.5):
         grade, claim = ("warn" if accuracy["count"] < FEW else "bad"), "Not shown to beat chance"
     elif surely_below(lead, 0):

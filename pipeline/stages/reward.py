@@ -1,7 +1,7 @@
 """The `reward` stage: fit the ensemble to all votes so far, and report on it."""
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -103,8 +103,8 @@ def _fit(run: Run, round: int, backbone: Backbone, votes: Sequence[Vote], folder
     rows = [*votes, *probe_votes(votes, PROBED_REPLIES)]
     texts = encode_votes(backbone, rows)
     features = cached_features(backbone, texts, run.folder.cache / "features.db", run.ranks)
-    cut = np.array([text.cut for text in texts]).reshape(3, -1)[:2].any(0)
-    read = _Read(rows, features.unflatten(0, (3, -1)), cut)
+    cut_a, cut_b, _ = np.array([text.cut for text in texts]).reshape(3, -1)
+    read = _Read(rows, features.unflatten(0, (3, -1)), cut_a | cut_b)
 
     def fit() -> Figures:
         heads = read.fit(training, run.config)
@@ -134,7 +134,7 @@ class _Read:
         votes = comparisons([self.rows[index] for index in indices], self.features[:, indices].flatten(0, 1))
         return fit_heads(votes, config.reward.members, config.seed)
 
-    def score(self, heads: Heads, indices: list[int] | slice) -> Scores:
+    def score(self, heads: Callable[[Tensor, Tensor], Tensor], indices: list[int] | slice) -> Scores:
         a, b, context = self.features[:, indices]
         return Scores.of(heads(a, context), heads(b, context), self.cut[indices])
 
@@ -153,5 +153,5 @@ def _measure(
     curve = learning_curve(grade(heads), training, lambda part: grade(read.fit(part, config)), config.seed)
     history = replace(history, learning_curve=curve)
     subject = Subject(name, read.score(heads, slice(count)), history)
-    probed = read.score(heads, slice(count, None))
+    probed = read.score(heads if config.reward.pay_for_length else heads.without_length, slice(count, None))
     return reward_figures("labels.db", votes, [subject], probes, probed), history

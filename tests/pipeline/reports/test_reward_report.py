@@ -10,10 +10,12 @@ import numpy as np
 import pytest
 import tiny
 from sklearn.metrics import accuracy_score, log_loss
+from transformers import AutoModelForSequenceClassification
 
 from prefloop.data.errors import UserError
 from prefloop.data.records import Prompt
 from prefloop.pipeline.scoring import report_file, score_file
+from prefloop.reward_model import load_reward
 from prefloop.reward_model.features import Backbone
 
 REWARDS = """
@@ -112,7 +114,7 @@ def test_the_stage_reports_what_the_saved_model_scores_on_held_out_votes(fitted,
     assert (figures["format"], figures["accuracy"]["count"]) == (1, len(results))
     assert figures["accuracy"]["value"] == pytest.approx(accuracy_score(a_won, p_a > 0.5))
     assert figures["log_loss"]["value"] == pytest.approx(log_loss(a_won, p_a), abs=1e-4)
-    assert figures["verdict"]["grade"] == "good"
+    assert figures["verdict"]["headline"].startswith("Better than chance, and better than")
 
     training, curve = 200 - len(results), figures["learning_curve"]
     assert [point["votes"] for point in curve] == [training // part for part in (8, 4, 2, 1)]
@@ -175,11 +177,36 @@ def test_trained_and_actively_chosen_votes_stay_out_of_the_headline(fitted, repo
     assert any("Training prompts recur" in line for line in figures["verdict"]["warnings"])
 
 
+def test_probes_measure_what_a_policy_is_paid(tmp_path, backbone, report):
+    votes = [row | {"winner": "ab"[len(row["response_a"]) < len(row["response_b"])]} for row in rows(20)]
+    figures = fit(tmp_path, backbone, votes)
+    model, prompts = load_reward(str(tmp_path / "run")), [row["prompt"] for row in votes]
+    won = [row["response_" + row["winner"]] for row in votes]
+    change = np.mean(model(prompts, [f"{reply} {reply.strip()}" for reply in won])) - np.mean(
+        model(prompts, won)
+    )
+    for probes in (figures["probes"], report(votes, tmp_path / "run")["probes"]):
+        assert probes[1]["change"]["value"] == pytest.approx(change, abs=1e-3)
+
+
+def test_a_hugging_face_reward_model_is_reported_on(tmp_path, report):
+    tiny.save(tmp_path / "theirs", kind=AutoModelForSequenceClassification, num_labels=1)
+    votes = rows(12)
+    votes[0]["prompt"] = " the" * 600
+    figures = report(votes, tmp_path / "theirs")
+    results = scored(tmp_path / "theirs", str(tmp_path / "test.jsonl"))
+    right = [(row["score_a"] > row["score_b"]) == (row["winner"] == "a") for row in results]
+    assert figures["accuracy"]["value"] == pytest.approx(np.mean(right))
+    assert figures["votes"]["truncated"] == 1
+    assert (figures["disagreement"], figures["overlap"]["checked"]) == (None, False)
+
+
 def test_a_constant_scorer_is_right_half_the_time(report):
     figures = report([row | {"winner": "a"} for row in rows(30)], "constant")
     assert figures["accuracy"]["value"] == 0.5
     assert figures["log_loss"]["value"] == pytest.approx(np.log(2))
     assert figures["votes"]["equal_scores"] == 30
+    assert [probe["raised"]["value"] for probe in figures["probes"]] == [0, 0, 0]
     assert figures["verdict"]["headline"].startswith("Not shown to beat chance")
 
 
@@ -207,6 +234,13 @@ def test_markup_is_shown_literally(report, tmp_path):
     page = Page(tmp_path / "out/report.html")
     assert all(text in page.text for text in texts)
     assert not page.tags & {"i", "u", "script"}
+
+
+def test_replies_that_are_messages_are_scored_but_not_probed(report):
+    turns = [{"role": role, "content": "it was"} for role in ("assistant", "user", "assistant")]
+    asked = [{"role": "user", "content": "well?"}]
+    figures = report([{"prompt": asked, "response_a": turns, "response_b": "good", "winner": "a"}], "taste")
+    assert (figures["probes"], figures["mistakes"][0]["vote_preferred"]) == ([], turns)
 
 
 def test_ties_alone_give_no_accuracy(report):
