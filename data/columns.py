@@ -3,29 +3,33 @@
 import difflib
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
 from .errors import UserError
 from .records import Winner
-from .rows import Row, RowError, shown
+from .rows import MAX_REPLIES, Row, RowError, shown
 
 Fields = dict[str, Any]
 """A row's cells under our names. A null cell is there, as None."""
 
-_REPLY = "response reply answer completion output option"
-_SCORE = "score rating reward"
-_LETTERS = "abcdefghi"
-
-
-def _per_reply(field: str, words: str) -> dict[str, str]:
-    """response_a is also `answer1` or `reply A`, and so on up to the ninth reply."""
-    return {
-        f"{field}_{letter}": " ".join(f"{word}_{mark}" for word in words.split() for mark in (letter, number))
-        for number, letter in enumerate(_LETTERS, 1)
-    }
-
+_PER_REPLY = {
+    "response": "response reply answer completion output option conversation",
+    "score": "score rating reward",
+    "rank": "rank",
+}
+# response_a is also `answer1` or `Reply A`. The third and later replies go by number: response_3.
+_MARKS = ["0", "a 1", "b 2", "3 c", "4 d", "5 e", "6 f", "7 g", "8 h", *map(str, range(9, MAX_REPLIES + 2))]
+_PLACES = {
+    field: {f"{field}_{marks.split()[0]}": place for place, marks in enumerate(_MARKS)}
+    for field in _PER_REPLY
+}
+_NUMBERED = {
+    name: " ".join(f"{word}_{mark}" for word in words.split() for mark in _MARKS[place].split())
+    for field, words in _PER_REPLY.items()
+    for name, place in _PLACES[field].items()
+}
 
 # Each field, and what else people call it.
 _FIELDS = {
@@ -39,12 +43,7 @@ _FIELDS = {
     "tools": "",
     "chat_template_kwargs": "",
     "group": "",
-    **_per_reply("response", f"{_REPLY} conversation"),
-    **_per_reply("score", _SCORE),
-    **_per_reply("rank", "rank"),
-    "response_0": " ".join(f"{word}_0" for word in _REPLY.split()),
-    "score_0": "rating_0 reward_0",
-    "rank_0": "",
+    **_NUMBERED,
     "chosen": "preferred_output chosen_response response_chosen preferred preferred_response accepted",
     "rejected": "non_preferred_output rejected_response response_rejected dispreferred non_preferred",
     "response": "completion output answer reply",
@@ -56,7 +55,7 @@ _FIELDS = {
     "ranks": "",
     "order": "",
     "ranking": "rankings",
-    "winner": "label choice preference vote verdict better",
+    "winner": "label choice preference vote verdict better better_response_id",
     "winner_model_a": "winner_a",
     "winner_model_b": "winner_b",
     "winner_tie": "",
@@ -85,7 +84,10 @@ _FIELD_OF = {plain_name(name): field for field, names in _FIELDS.items() for nam
 
 
 class Columns:
-    """The user's mapping from our fields to their columns, over the names that we know already."""
+    """The user's mapping from our fields to their columns, over the names that we know already.
+
+    A field that is mapped to "" is not read.
+    """
 
     def __init__(self, mapping: Mapping[str, str] | None = None) -> None:
         mapping = mapping or {}
@@ -98,7 +100,8 @@ class Columns:
         self.codes: dict[Winner, str] = {
             WINNER_CODES[key]: str(value) for key, value in mapping.items() if key in WINNER_CODES
         }
-        self.names = {*_FIELD_OF, *map(plain_name, self.mapped.values())}
+        self.names = {*_FIELD_OF, *(plain_name(name) for name in self.mapped.values() if name)}
+        self.unseen = {field: name for field, name in self.mapped.items() if name}  # in no row so far
         self._plans: dict[tuple[str, ...], list[tuple[str, str]]] = {}
 
     def fields(self, row: Row) -> Fields:
@@ -125,13 +128,13 @@ class Columns:
         plan = {}
         for field, wanted in self.mapped.items():
             matches = [name for name in header if plain_name(name) == plain_name(wanted)]
-            if not matches:
-                raise RowError(f"no column {wanted!r} to read {field} from; it has {listed(header)}")
-            plan[field] = wanted if wanted in matches else matches[0]
+            if matches and wanted:
+                plan[field] = wanted if wanted in matches else matches[0]
+                self.unseen.pop(field, None)
         rivals: dict[str, list[str]] = {}
         for name in header:
             field = _FIELD_OF.get(plain_name(name))
-            if field and field not in plan and name not in plan.values():
+            if field and field not in self.mapped and name not in plan.values():
                 rivals.setdefault(field, []).append(name)
         for field, names in rivals.items():
             names = [name for name in names if plain_name(name) == plain_name(field)] or names
@@ -146,19 +149,15 @@ class Columns:
 
 def per_reply(fields: Fields, field: str) -> list[Any]:
     """The cells of response_a, response_b and so on, or of their scores or ranks, in the file's order."""
-    return [fields[name] for name in _numbered(field) if name in fields]
-
-
-@lru_cache
-def _numbered(field: str) -> list[str]:
-    return [f"{field}_{mark}" for mark in "0" + _LETTERS]
+    places = _PLACES[field]
+    return [fields[name] for name in sorted(fields.keys() & places.keys(), key=places.__getitem__)]
 
 
 def field_of(name: str) -> str | None:
     return _FIELD_OF.get(plain_name(name))
 
 
-def listed(names: Any) -> str:
+def listed(names: Iterable[str]) -> str:
     names = list(names)
     return ", ".join(map(shown, names[:12])) + (", ..." if len(names) > 12 else "")
 
@@ -189,9 +188,23 @@ def as_number(cell: Any, field: str) -> float | None:
 
 
 def as_flag(cell: Any, field: str) -> bool:
-    word = "" if is_blank(cell) else str(cell).strip().casefold()
-    if word in ("1", "1.0", "1,0", "true", "yes", "y", "x"):
+    word = "" if is_blank(cell) else code(cell)
+    if word in ("1", "true", "yes", "y", "x"):
         return True
-    if word in ("", "0", "0.0", "0,0", "false", "no", "n"):
+    if word in ("", "0", "false", "no", "n"):
         return False
     raise RowError(f"{field} should be true or false, not {shown(cell)}")
+
+
+def code(cell: Any) -> str:
+    """One spelling for ` A `, `a`; and for 1, 1.0 and `1,0`."""
+    return _spelling(str(cell))
+
+
+@lru_cache(maxsize=256)
+def _spelling(text: str) -> str:
+    text = text.strip().casefold()
+    try:
+        return f"{float(text.replace(',', '.')):g}"
+    except ValueError:
+        return text

@@ -18,8 +18,9 @@ _ROLES = {
     "model": "assistant",
     "observation": "tool",
 }
+_NOT_EXTRAS = {"role", "from", "content", "value", "weight", "num_tokens"}  # the last two reach no template
 _TRANSCRIPT = re.compile(r"\s*Human:")
-_SPEAKER = re.compile(r"(?:^|\n\n)(Human|Assistant):")
+_SPEAKER = re.compile(r"\n\n(Human|Assistant):")
 _SPELLED_MESSAGES = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from|value)["']\s*:""")
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 _UNSPACED = re.compile(
@@ -33,8 +34,12 @@ def turn(role: str, text: str) -> Message:
 
 def as_text(cell: Any, field: str) -> str:
     if isinstance(cell, str):
-        # JSON can spell half an emoji, as in replies cut at a length. No tokenizer or database takes one.
-        return cell if cell.isascii() else _HALF_CHARACTER.sub("\ufffd", cell)
+        try:
+            cell.encode()
+        except UnicodeEncodeError:
+            # JSON can spell half an emoji, as in replies cut at a length. No tokenizer or database takes one.
+            return _HALF_CHARACTER.sub("\ufffd", cell)
+        return cell
     if isinstance(cell, int | float) and cell == cell:
         return json.dumps(cell)
     if cell is None or cell != cell:
@@ -83,11 +88,10 @@ def _message(item: Any, field: str) -> Message:
     if role == "function_call":
         call = {"type": "function", "function": unspelled(content)}
         return turn("assistant", "") | {"tool_calls": [call]}
-    # Arrow gives every message the keys of all the others, as nulls.
     extras = {
         key: value
         for key, value in item.items()
-        if key not in ("role", "from", "content", "value") and value is not None and value != []
+        if key not in _NOT_EXTRAS and value is not None and value != []
     }
     if content is None and "tool_calls" in extras:
         content = ""
@@ -106,7 +110,7 @@ def from_transcript(content: Content) -> Content:
     """An HH transcript (`Human: … Assistant: …`) as messages. Anything else comes back as it is."""
     if not isinstance(content, str) or not _TRANSCRIPT.match(content) or "\n\nAssistant:" not in content:
         return content
-    _, *parts = _SPEAKER.split(content.lstrip())
+    _, *parts = _SPEAKER.split("\n\n" + content.lstrip())
     roles = {"Human": "user", "Assistant": "assistant"}
     return [turn(roles[speaker], text.strip()) for speaker, text in zip(parts[::2], parts[1::2])]
 

@@ -15,18 +15,16 @@ from .conversations import (
     unspelled,
 )
 from .records import Content, Demonstration, Message, Prompt
-from .rows import Row, RowError, shown
-
-MAX_REPLIES = 256  # to one prompt, which is 32,640 pairs
-
-
-class EmptyRow(RowError):
-    """A row with nothing in it to read. It is skipped and counted."""
+from .rows import MAX_REPLIES, EmptyRow, Row, RowError, shown
 
 
 def is_chosen_layout(fields: Fields) -> bool:
     """The first reply won. Where a file has both, a winner column and its replies count instead."""
     return "chosen" in fields and "rejected" in fields and not ("winner" in fields and "response_b" in fields)
+
+
+def holds_pair(fields: Fields) -> bool:
+    return is_chosen_layout(fields) or len(per_reply(fields, "response")) > 1
 
 
 def reply_cells(fields: Fields) -> dict[str, Any]:
@@ -64,10 +62,12 @@ def prompt_and_replies(row: Row, fields: Fields, cells: dict[str, Any]) -> tuple
     if chats := _arena_chats(fields, cells):
         return _split_chats(fields, chats)
     given = _given_prompt(row, fields)
+    if all(cell is None for cell in cells.values()) or (
+        not given and all(cell == "" for cell in cells.values())
+    ):
+        raise EmptyRow("no replies")
     sides = [as_content(cell, name, row.from_sheet) for name, cell in cells.items()]
-    if not given and not any(sides):
-        raise EmptyRow("no prompt and no replies")
-    if not given or is_chosen_layout(fields):
+    if not given or all(isinstance(side, str) and str(given).strip() in side for side in sides):
         sides = [from_transcript(side) for side in sides]
     chats = [side for side in sides if isinstance(side, list) and side]
     if len(chats) == len(sides) and all(_holds_prompt(chat, given) for chat in chats):
@@ -86,9 +86,10 @@ def prompt_and_replies(row: Row, fields: Fields, cells: dict[str, Any]) -> tuple
 
 def prompt_of(row: Row, fields: Fields) -> Prompt:
     """The prompt of a row of prompts, of preferences or of demonstrations."""
-    if len(cells := reply_cells(fields)) > 1:
-        return prompt_and_replies(row, fields, cells)[0]
     content = _given_prompt(row, fields)
+    cells = reply_cells(fields) if holds_pair(fields) else {}
+    if cells and (content is None or not any(map(is_blank, cells.values()))):
+        return prompt_and_replies(row, fields, cells)[0]
     if content is None:
         if "text" not in fields:
             raise no_column(row, "prompt")
@@ -105,11 +106,13 @@ def demonstration_of(row: Row, fields: Fields) -> Demonstration:
         if name in fields:
             cells = reply_cells(fields) if is_chosen_layout(fields) else {name: fields[name]}
             prompt, replies = prompt_and_replies(row, fields, cells)
+            if is_blank(replies[0]):
+                raise EmptyRow("no reply")
             return Demonstration(prompt, replies[0])
     if "messages" in fields:
         chat = from_transcript(as_content(fields["messages"], "messages", row.from_sheet))
-    elif "text" in fields or row.unit == "text line":
-        chat = from_transcript(as_text(fields.get("text", fields.get("prompt")), "text"))
+    elif "text" in fields:
+        chat = from_transcript(as_text(fields["text"], "text"))
     else:
         raise no_column(row, "response")
     if isinstance(chat, str):
@@ -134,7 +137,8 @@ def _given_prompt(row: Row, fields: Fields) -> Content | None:
     names = [name for name in ("prompt", "instruction", "messages", "input") if name in fields]
     filled = [name for name in names if not is_blank(fields[name])]
     if not filled:
-        return "" if names else None
+        null = is_chosen_layout(fields) and all(fields[name] is None for name in names)
+        return None if null or not names else ""
     name = filled[0]
     content = as_content(fields[name], name, row.from_sheet)
     if isinstance(content, list):
@@ -176,14 +180,11 @@ def _holds_prompt(chat: list[Message], given: Content | None) -> bool:
 
 def _arena_chats(fields: Fields, cells: dict[str, Any]) -> list[list[Message]] | None:
     """Chatbot Arena lists the user's turns in one cell, and each side's answers to them in another."""
-    if (
-        "winner_model_a" not in fields
-        and "model_a" not in fields
-        and not isinstance(fields.get("prompt"), list)
-    ):
-        return None
-    questions = unspelled(fields.get("prompt"))
+    is_arena = "winner_model_a" in fields or "model_a" in fields
+    questions = unspelled(fields.get("prompt")) if is_arena else fields.get("prompt")
     if not isinstance(questions, list) or not questions or not all(isinstance(q, str) for q in questions):
+        if "winner_model_a" in fields and all(str(cell).startswith('["') for cell in cells.values()):
+            raise RowError(f"the replies are lists of turns, but the prompt {shown(questions)} is not")
         return None
     chats = []
     for name, cell in cells.items():
@@ -219,11 +220,8 @@ def _prompt(fields: Fields, content: Content) -> Prompt:
             content = [turn("system", as_text(fields["system"], "system")), *content]
     tools = as_list(fields["tools"], "tools") if "tools" in fields else None
     options = unspelled(fields.get("chat_template_kwargs"))
-    if not is_blank(options) and not isinstance(options, dict):
-        raise RowError(f"chat_template_kwargs should be an object, not {shown(options)}")
-    options = (
-        {key: value for key, value in options.items() if value is not None}
-        if isinstance(options, dict)
-        else None
-    )
+    if not isinstance(options, dict):
+        if not is_blank(options):
+            raise RowError(f"chat_template_kwargs should be an object, not {shown(options)}")
+        options = None
     return Prompt(content, tools or None, options or None, as_label(fields.get("group")))

@@ -1,17 +1,18 @@
 """Votes, pairs, prompts and demonstrations from any supported source. docs/data.md lists them."""
 
 from collections.abc import Callable, Iterable, Mapping
+from itertools import groupby
 from typing import Any, TypeVar
 
-from .columns import Columns, Fields
+from .columns import Columns, Fields, listed
 from .errors import UserError
 from .hub import source_digest
-from .layouts import EmptyRow, demonstration_of, no_column, prompt_of
+from .layouts import demonstration_of, holds_pair, no_column, prompt_of
 from .progress import say
 from .records import Demonstration, Pair, Prompt, Vote, digest, plain_text
-from .rows import Row, RowError
+from .rows import EmptyRow, Row, RowError
 from .tables import read_rows
-from .verdicts import VERDICT_FIELDS, pairs_of, votes_of
+from .verdicts import VERDICT_FIELDS, pairs_of, votes_of, winner_cell
 from .winners import winner_codes
 from .writing import pair_row
 
@@ -26,14 +27,14 @@ def read_votes(source: str, columns: Mapping[str, str] | None = None) -> list[Vo
     mapping = Columns(columns)
     table = _replies_together(_table(source, mapping))
     if table and not any(VERDICT_FIELDS.intersection(fields) for _, fields in table):
-        _collect(source, table[:1], pairs_of, "pairs")  # missing replies are the first thing to mend
+        _collect(source, table, pairs_of, "pairs")  # missing replies are the first thing to mend
         raise table[0][0].error(no_column(table[0][0], "winner"))
+    if any("winner" in fields for _, fields in table):
+        for _, fields in table:
+            if "score_a" in fields:  # a model's scores must not stand in for a vote that nobody gave
+                fields.setdefault("winner", None)
     codes = winner_codes(
-        (
-            fields.get("winner", fields.get("chosen") if "rejected" not in fields else None)
-            for _, fields in table
-        ),
-        mapping.codes,
+        (winner_cell(fields) for _, fields in table if "response_0" not in fields), mapping.codes
     )
     return _collect(source, table, lambda row, fields: votes_of(row, fields, codes), "votes")
 
@@ -50,11 +51,18 @@ def read_pairs(source: str, columns: Mapping[str, str] | None = None) -> list[tu
 
 
 def read_prompts(source: str, columns: Mapping[str, str] | None = None) -> list[Prompt]:
-    """One prompt a row, in order, from a file of prompts, preferences or demonstrations."""
+    """One prompt a row, in order. A preference file gives each of its prompts once."""
+    compared: set[str] = set()
 
     def prompts(row: Row, fields: Fields) -> list[Prompt | str]:
         prompt = prompt_of(row, fields)
-        return [prompt if plain_text(prompt.content).strip() else "no prompt"]
+        if not plain_text(prompt.content).strip():
+            return ["no prompt"]
+        if holds_pair(fields):
+            if (key := prompt.key) in compared:
+                return []
+            compared.add(key)
+        return [prompt]
 
     return _collect(source, _table(source, Columns(columns)), prompts, "prompts")
 
@@ -71,6 +79,11 @@ def _table(source: str, columns: Columns) -> Table:
             table.append((row, columns.fields(row)))
         except RowError as error:
             raise row.error(error) from None
+    if table and columns.unseen:
+        field, name = columns.unseen.popitem()
+        raise UserError(
+            f"{source}: no column {name!r} to read {field} from; it has {listed(table[0][0].cells)}"
+        )
     return table
 
 
@@ -98,7 +111,7 @@ def _collect(
 ) -> list[T]:
     """What `read` makes of each row. It gives a reason, as text, for whatever it leaves out."""
     found: list[T] = []
-    skipped: dict[str, list[Row]] = {}
+    skipped: dict[tuple[str, str], list[Row]] = {}
     for row, fields in table:
         try:
             results = list(read(row, fields))
@@ -108,25 +121,20 @@ def _collect(
             raise row.error(error) from None
         for result in results:
             if isinstance(result, str):
-                skipped.setdefault(result, []).append(row)
+                skipped.setdefault((row.file, result), []).append(row)
             else:
                 found.append(result)
-    reports = [_skip_report(reason, rows) for reason, rows in skipped.items()]
+    reports = [(file, _skip_report(reason, rows)) for (file, reason), rows in skipped.items()]
     if not found:
-        raise UserError("; ".join([f"{source}: holds no {noun}", *reports]))
-    for report in reports:
-        say(f"{source}: {report}")
+        raise UserError("; ".join([f"{source}: holds no {noun}", *(report for _, report in reports)]))
+    for file, report in reports:
+        say(f"{file}: {report}")
     return found
 
 
 def _skip_report(reason: str, rows: list[Row]) -> str:
     """Names every row, with a run of them as a range."""
-    runs: list[list[int]] = []
-    for row in rows:
-        if runs and row.number - runs[-1][-1] in (0, 1):
-            runs[-1][1:] = [row.number] if row.number != runs[-1][0] else []
-        else:
-            runs.append([row.number])
-    numbers = ", ".join("-".join(map(str, run)) for run in runs)
-    plural = "s" if len(runs) > 1 or len(runs[0]) > 1 else ""
-    return f"skipped {len(rows):,} with {reason} ({rows[0].unit}{plural} {numbers})"
+    numbers = sorted({row.number for row in rows})
+    runs = [[number for _, number in run] for _, run in groupby(enumerate(numbers), lambda at: at[1] - at[0])]
+    named = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    return f"skipped {len(rows):,} with {reason} ({rows[0].unit}{'s' if len(numbers) > 1 else ''} {named})"

@@ -9,6 +9,7 @@ MAX_FILE = 2 * 2**30  # bytes, once unpacked
 MAX_EXPANSION = 500  # how many times its size a packed file may unpack to, past MAX_RECORD
 MAX_RECORD = 16_000_000  # characters in one row
 MAX_DEPTH = 64  # lists and objects inside each other
+MAX_REPLIES = 256  # to one prompt, which is 32,640 pairs
 
 TOO_LONG = f"longer than the limit of {MAX_RECORD:,} characters a row"
 TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH} levels"
@@ -16,6 +17,10 @@ TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH} levels"
 
 class RowError(UserError):
     """What is wrong with a row. Whoever knows the file and the row's number adds them."""
+
+
+class EmptyRow(RowError):
+    """A row with nothing in it to read. It is skipped and counted."""
 
 
 @dataclass(slots=True)
@@ -51,16 +56,22 @@ def check_limits(value: Any) -> None:
     raise RowError(TOO_DEEP)
 
 
-def size_limit(packed: int) -> int:
-    """The most that a file of this many bytes may unpack to."""
-    return min(MAX_FILE, max(MAX_RECORD, MAX_EXPANSION * packed))
-
-
 def check_size(file: str, packed: int, unpacked: int) -> None:
     if unpacked > MAX_FILE:
         raise UserError(f"{file}: larger than the limit of {MAX_FILE >> 30} GiB; split it")
-    if unpacked > size_limit(packed):
+    if unpacked > max(MAX_RECORD, MAX_EXPANSION * packed):
         raise UserError(f"{file}: unpacks to more than the limit of {MAX_EXPANSION} times its size")
+
+
+def from_arrow(cells: dict[str, Any]) -> dict[str, Any]:
+    """Arrow gives each nested object the keys of all the others in its column, as nulls. Take them out."""
+    return {name: _without_nulls(cell) for name, cell in cells.items()}
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
 def shown(value: Any) -> str:

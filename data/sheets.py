@@ -3,15 +3,16 @@
 import csv
 import io
 import zipfile
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
-from itertools import chain, islice
+from itertools import chain, islice, repeat
 from typing import Any
 
 from .columns import plain_name
-from .errors import UserError
+from .progress import say
 from .rows import MAX_RECORD, TOO_LONG, Row, check_size
 
-HEADER_WITHIN = 30  # rows from the top
+HEADER_WITHIN = 30  # filled rows from the top
 _NO_SEPARATOR = "\x1f"
 
 csv.field_size_limit(MAX_RECORD)
@@ -32,24 +33,32 @@ def csv_rows(file: str, text: str, names: Collection[str]) -> Iterator[Row]:
             cause = TOO_LONG if "field limit" in str(error) else f"its quotes do not pair up ({error})"
             raise Row(file, number + 1, {}).error(cause) from None
 
-    return _under_header(file, lines(), names)
+    return _under_header(file, lines(), names, None)
 
 
 def csv_header(text: str, names: Collection[str]) -> tuple[str, list[str]]:
     """The separator, and the header's cells."""
     headers = {}
     for separator in ",;\t|":
-        top = list(islice(csv.reader(io.StringIO(text[:200_000]), delimiter=separator), HEADER_WITHIN))
-        headers[separator] = max(top, key=lambda line: likeness(line, names), default=[])
+        lines = csv.reader(io.StringIO(text[:200_000]), delimiter=separator)
+        top = list(islice(filter(any, lines), HEADER_WITHIN)) or [[]]
+        headers[separator] = top[_header_at(top, names)]
     separator = max(headers, key=lambda separator: likeness(headers[separator], names))
     header = headers[separator]
     return separator if len(header) > 1 else _NO_SEPARATOR, header  # one column's commas are its text
 
 
 def likeness(line: list[str], names: Collection[str]) -> tuple[int, int]:
-    """How much a row looks like the header: by the names that we know, or with none by its width."""
-    known = len({plain_name(cell) for cell in line if len(cell) < 200}.intersection(names))
-    return known, sum(bool(cell.strip()) for cell in line) if known != 1 else 0
+    """How much a row looks like the header: how many names we know, then how many cells are one word."""
+    cells = [cell.strip() for cell in line if len(cell) < 200]
+    known = len({plain_name(cell) for cell in cells}.intersection(names))
+    return known, sum(cell.isidentifier() if known else bool(cell) for cell in cells)
+
+
+def _header_at(top: list[list[str]], names: Collection[str]) -> int:
+    if list(map(plain_name, top[0])) == ["prompt"]:  # no title, whatever words the prompts below it hold
+        return 0
+    return max(range(len(top)), key=lambda at: likeness(top[at], names))
 
 
 def xlsx_rows(file: str, data: bytes, names: Collection[str]) -> Iterator[Row]:
@@ -64,12 +73,14 @@ def xlsx_rows(file: str, data: bytes, names: Collection[str]) -> Iterator[Row]:
     known = {}
     for sheet in typed.worksheets:
         if sheet.sheet_state == "visible":
-            top = islice(_sheet_lines(sheet, computed[sheet.title]), HEADER_WITHIN)
+            top = islice(filter(any, _sheet_lines(sheet, computed[sheet.title])), HEADER_WITHIN)
             known[sheet.title] = max((likeness(line, names)[0] for line in top), default=0)
     for title, count in known.items():
         if count >= min(3, max(known.values())):
             name = file if len(known) == 1 else f"{file} [{title}]"
-            yield from _under_header(name, _sheet_lines(typed[title], computed[title]), names)
+            yield from _under_header(name, _sheet_lines(typed[title], computed[title]), names, "")
+        else:
+            say(f"{file}: passed over the sheet {title!r}, which has no header that we know")
 
 
 def _sheet_lines(typed: Any, computed: Any) -> Iterator[list[str]]:
@@ -95,21 +106,26 @@ def _cell_text(value: Any) -> str:
     return text.replace("_x000D_\n", "\n").replace("\r\n", "\n")
 
 
-def _under_header(file: str, lines: Iterable[list[str]], names: Collection[str]) -> Iterator[Row]:
-    numbered = enumerate(lines, 1)
-    top = list(islice(numbered, HEADER_WITHIN))
+def _under_header(
+    file: str, lines: Iterable[list[str]], names: Collection[str], absent: str | None
+) -> Iterator[Row]:
+    """`absent` fills a short row: its last cells are empty in a workbook, but missing in a CSV file."""
+    filled = ((number, line) for number, line in enumerate(lines, 1) if "".join(line).strip())
+    top = list(islice(filled, HEADER_WITHIN))
     if not top:
         return
-    start, header = max(top, key=lambda entry: likeness(entry[1], names))
-    header = [name.strip() for name in header]
-    for name in header:
-        if name and header.count(name) > 1:
-            raise UserError(f"{file}, row {start}: two columns are named {name!r}; rename one")
+    at = _header_at([line for _, line in top], names)
+    start, header = top[at][0], [name.strip() for name in top[at][1]]
+    if at:
+        say(f"{file}: the header is row {start}; passed over {at} above it")
+    if twice := [name for name, count in Counter(header).items() if name and count > 1]:
+        raise Row(file, start, {}).error(f"two columns are named {twice[0]!r}; rename one")
     keys = [name or f"column {place}" for place, name in enumerate(header, 1)]
-    for number, line in chain(top[start:], numbered):
-        if not "".join(line).strip() or [cell.strip() for cell in line] == header:  # files joined end to end
+    for number, line in chain(top[at + 1 :], filled):
+        if [cell.strip("\ufeff ") for cell in line] == header:  # files joined end to end
             continue
-        cells = {key: cell for key, name, cell in zip(keys, header, line + [""] * len(keys)) if name or cell}
+        padded = chain(line, repeat(absent))
+        cells = {key: cell for key, name, cell in zip(keys, header, padded) if name or cell}
         row = Row(file, number, cells, from_sheet=True)
         if "".join(line[len(header) :]).strip():
             raise row.error(

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from itertools import combinations
 from typing import Any
 
-from .columns import Fields, as_flag, as_label, as_number, field_of, is_blank, per_reply, plain_name
+from .columns import Fields, as_flag, as_label, as_number, code, field_of, is_blank, per_reply, plain_name
 from .conversations import unspelled
-from .layouts import EmptyRow, as_list, is_chosen_layout, no_column, prompt_and_replies, reply_cells
+from .layouts import as_list, is_chosen_layout, no_column, prompt_and_replies, reply_cells
 from .records import Pair, Source, Vote, Winner
-from .rows import Row, RowError, shown
-from .winners import Codes, code, parse_winner, says_both_bad
+from .rows import EmptyRow, Row, RowError, shown
+from .winners import Codes, parse_winner, says_both_bad
 
 _SOURCES: dict[str, Source] = {"person": "person", "human": "person", "model": "model"}
 _FLAGS: dict[str, Winner] = {"winner_model_a": "a", "winner_model_b": "b", "winner_tie": "tie"}
@@ -20,20 +20,20 @@ VERDICT_FIELDS = frozenset(["winner", "chosen", "annotations", *_FLAGS, *_SCORED
 def pairs_of(row: Row, fields: Fields) -> dict[tuple[int, int], Pair]:
     """Every two of a row's replies, by their places in the row."""
     cells = reply_cells(fields)
-    if len(cells) < 2:
-        if "responses" in fields or "ranked_responses" in fields:
-            raise EmptyRow("fewer than two replies")
-        if "chosen" in fields or "rejected" in fields:
-            raise no_column(row, "rejected" if "chosen" in fields else "chosen")
-        raise no_column(row, *[name for name in ("response_a", "response_b") if name not in fields])
-    if len(cells) > 2 and "responses" not in fields:  # a sheet's spare columns
-        cells = {name: None if is_blank(cell) else cell for name, cell in cells.items()}
-        places = [place for place, cell in enumerate(cells.values()) if cell is not None]
-        cells = {name: cell for name, cell in cells.items() if cell is not None}
-        if len(cells) < 2:
-            raise EmptyRow("fewer than two replies")
-    else:
-        places = range(len(cells))
+    if len(cells) < 2 and "responses" not in fields and "ranked_responses" not in fields:
+        sides = (
+            ("chosen", "rejected")
+            if "chosen" in fields or "rejected" in fields
+            else ("response_a", "response_b")
+        )
+        raise no_column(row, *[name for name in sides if name not in fields])
+    has_spare_columns = len(cells) > 2 and "responses" not in fields
+    places = [
+        place for place, cell in enumerate(cells.values()) if not (has_spare_columns and is_blank(cell))
+    ]
+    if len(places) < 2:
+        raise EmptyRow("fewer than two replies")
+    cells = {name: cell for place, (name, cell) in enumerate(cells.items()) if place in places}
     prompt, replies = prompt_and_replies(row, fields, cells)
     chosen_by = as_label(fields.get("chosen_by")) or "file"
     disagreement = as_number(fields.get("disagreement"), "disagreement")
@@ -46,7 +46,12 @@ def pairs_of(row: Row, fields: Fields) -> dict[tuple[int, int], Pair]:
 def votes_of(row: Row, fields: Fields, codes: Codes) -> Iterator[Vote | str]:
     """A row's votes, with the reason in place of any that it lacks."""
     pairs = pairs_of(row, fields)
-    if is_chosen_layout(fields):
+    first = next(iter(pairs.values()))
+    if row.from_sheet and first.prompt.content == "" and "prompt" in fields:  # as under a merged cell
+        yield "no prompt"
+    elif row.from_sheet and len(pairs) == 1 and first.response_a == first.response_b == "":  # a footer
+        yield "no replies"
+    elif is_chosen_layout(fields):
         yield _vote(pairs[0, 1], "a", fields)
     elif "annotations" in fields and "winner" not in fields:
         yield from _annotations(_only(pairs), fields, codes)
@@ -63,6 +68,11 @@ def votes_of(row: Row, fields: Fields, codes: Codes) -> Iterator[Vote | str]:
                 yield _vote(pair, "a" if a > b else "b" if b > a else "tie", fields)
     else:
         yield "no winner"
+
+
+def winner_cell(fields: Fields) -> Any:
+    """With no `rejected` beside it, a column named `chosen` says which reply was."""
+    return fields.get("winner", None if "rejected" in fields else fields.get("chosen"))
 
 
 def _only(pairs: dict[tuple[int, int], Pair]) -> Pair:
@@ -92,7 +102,7 @@ def _winner(pair: Pair, fields: Fields, codes: Codes) -> Winner | None:
         if len(marked) > 1:
             raise RowError("more than one winner is marked")
         return marked[0] if marked else None
-    cell = fields.get("winner", fields.get("chosen"))
+    cell = winner_cell(fields)
     if "response_0" in fields and code(cell) not in codes and not is_blank(cell):
         numbered: Codes = {"0": "a", "1": "b"}  # the columns' own numbers
         if field_of(str(cell)) in ("response_0", "response_a") or code(cell) in numbered:
@@ -181,7 +191,7 @@ def _from_ranking(ranking: list[Any], replies: list[Any]) -> list[float | None]:
     as_ranks = [min(ranking) - rank for rank in ranking]
     if len(set(ranking)) == len(ranking) and _from_order(ranking, replies) != as_ranks:
         raise RowError(
-            f"the ranking {shown(ranking)} is ambiguous: give the column mapping ranks=ranking if it holds each "
-            "reply's rank, or order=ranking if it lists the replies best first"
+            f"the ranking {shown(ranking)} is ambiguous: give the column mapping ranks=ranking if it holds "
+            "each reply's rank, or order=ranking if it lists the replies best first"
         )
     return as_ranks

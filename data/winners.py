@@ -1,10 +1,9 @@
 """What a winner cell says."""
 
 from collections.abc import Iterable, Mapping
-from functools import lru_cache
 from typing import Any
 
-from .columns import field_of, is_blank, plain_name
+from .columns import code, field_of, is_blank, plain_name
 from .records import Winner
 from .rows import RowError, shown
 
@@ -35,8 +34,8 @@ def parse_winner(cell: Any, codes: Codes | None = None) -> Winner | None:
         return winner
     if name.isdigit() or name in ("true", "false"):
         raise RowError(
-            f"the winner {shown(cell)} is ambiguous: does it mean the first reply or the second? Write a, b or "
-            "tie, or say what the values mean in the column mapping, such as a_wins=1 b_wins=0 tie=2"
+            f"the winner {shown(cell)} is ambiguous: does it mean the first reply or the second? Write a, b "
+            "or tie, or say what the values mean in the column mapping, such as a_wins=1 b_wins=0 tie=2"
         )
     raise RowError(
         f"the winner {shown(cell)} is not a, b or tie; correct it, or say what it means with a_wins, b_wins "
@@ -54,17 +53,3 @@ def winner_codes(cells: Iterable[Any], given: Mapping[Winner, str]) -> Codes:
         return {code(word): winner for winner, words in given.items() for word in words.split(",")}
     numbers = {word for word in map(code, cells) if plain_name(word).isdigit()}
     return {"1": "a", "2": "b"} if numbers == {"1", "2"} else {}
-
-
-def code(cell: Any) -> str:
-    """One spelling for ` A `, `a`; and for 1, 1.0 and `1,0`."""
-    return _spelling(str(cell))
-
-
-@lru_cache(maxsize=256)
-def _spelling(text: str) -> str:
-    text = text.strip().casefold()
-    try:
-        return f"{float(text.replace(',', '.')):g}"
-    except ValueError:
-        return text
