@@ -11,11 +11,11 @@ from torch import Tensor
 
 from ...data.records import Pair, Prompt, Vote
 from ...data.settings import ChatSettings
-from ...reward_model.ensemble import RewardEnsemble, comparisons, encode_votes
+from ...reward_model.ensemble import comparisons, encode_votes
 from ...reward_model.features import Backbone, cached_features
 from ...reward_model.fitting import fit_heads
 from ...reward_model.settings import RewardSettings
-from ...runtime.hub import ModelFiles, locate
+from ...runtime.hub import ModelFiles
 from ..policy import reply_states
 from ..ppo.networks import Networks, load_networks
 from ..ppo.rollout import Task
@@ -35,6 +35,7 @@ from .world import (
     exact_policy,
     reward,
     tree,
+    write_model,
 )
 
 VOTES = 6000
@@ -42,7 +43,7 @@ BETA = 1.0
 
 
 def check_reward_fit(world: World) -> list[Finding]:
-    """Bradley-Terry votes on the known reward. They leave each prompt's offset free, so it is taken out."""
+    """Bradley-Terry votes on the known reward. They settle only differences, so margins are compared."""
     prompts = [Prompt(_text(PROMPTS[number])) for number, _ in REPLIES]
     texts = [_text(reply) for _, reply in REPLIES]
     # As text, a reply cut at the limit is a finished one.
@@ -51,22 +52,24 @@ def check_reward_fit(world: World) -> list[Finding]:
     chance = np.random.default_rng(world.seed)
     sides = chance.integers(truth.shape[1], size=(VOTES, 2))
     sides += truth.shape[1] * chance.integers(len(PROMPTS), size=(VOTES, 1))
-    a_wins = chance.random(VOTES) < expit(truth.flat[sides[:, 0]] - truth.flat[sides[:, 1]])
+    margins = truth.flat[sides[:, 0]] - truth.flat[sides[:, 1]]
+    a_wins = chance.random(VOTES) < expit(margins)
     # The fit chooses its prior on unseen groups. With the two prompts as groups, it would rightly stay timid.
     votes = [
         Vote(Pair(replace(prompts[a], group=str(row % 100)), texts[a], texts[b]), "a" if won else "b")
         for row, ((a, b), won) in enumerate(zip(sides, a_wins))
     ]
 
-    backbone = Backbone(world.model(), RewardSettings(), ChatSettings(), world.compute)
+    backbone = Backbone(world.model(), RewardSettings.model_validate({}), ChatSettings(), world.compute)
     cache = world.folder / "features.db"
     features = cached_features(backbone, encode_votes(backbone, votes), cache, world.ranks)
     heads = world.ranks.on_main(
         lambda: fit_heads(comparisons(votes, features), backbone.settings.members, world.seed)
     )
-    error = np.reshape(RewardEnsemble(backbone, heads).score(prompts, texts), truth.shape) - truth
-    measured = np.sqrt(error.var(1).mean() / truth.var(1).mean())
-    return [Finding("error ÷ spread of the known reward", measured, 0.2)]
+    a, b, context = features.chunk(3)
+    fitted = (heads(a, context) - heads(b, context)).mean(1).numpy()
+    measured = np.sqrt(np.mean((fitted - margins) ** 2)) / margins.std()
+    return [Finding("error ÷ spread of the known margins", measured, 0.2)]
 
 
 def check_critic(world: World) -> list[Finding]:
@@ -90,10 +93,10 @@ def check_critic(world: World) -> list[Finding]:
 
 def check_ppo(world: World) -> list[Finding]:
     """The optimum gives each reply the chance reference × exp(reward / β), normalised."""
-    start, tuned = world.model(), world.folder / "tuned"
-    _train(world, start, None, steps=60).policy.save_pretrained(tuned)
+    start = world.model()
+    tuned = write_model(_train(world, start, None, steps=60).policy, world.folder / "tuned")
     optimum = kl_value_iteration(tree(), exact_policy(start), BETA).policy
-    distance = episode_kl(tree(), exact_policy(locate(tuned)), optimum)
+    distance = episode_kl(tree(), exact_policy(tuned), optimum)
     return [Finding("KL from the exact optimum, nats", distance, 0.02)]
 
 

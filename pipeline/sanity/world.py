@@ -4,6 +4,7 @@ Exact answers come from transformers' plain forward pass, one prefix at a time a
 `tabular`. None of our packing, caching or casting has a part in them.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
@@ -12,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerFast
 
@@ -44,7 +46,7 @@ REPLIES = [
     for token in range(len(LETTERS))
     if (number, (*prefix, token)) not in STATE
 ]
-REPLY = {reply: index for index, reply in enumerate(REPLIES)}
+REPLY: dict[tuple[int, tuple[int, ...]], int] = {reply: index for index, reply in enumerate(REPLIES)}
 
 ARCHITECTURES: dict[str, dict[str, Any]] = {
     "packed": {"model_type": "llama", "num_key_value_heads": 2, "intermediate_size": 64},
@@ -78,7 +80,7 @@ class World:
         """A random model, on disk. Other numbers give other models."""
         folder = self.folder / f"{path}-{number}"
         if not folder.exists():
-            _random_model(number, ARCHITECTURES[path]).save_pretrained(folder)
+            write_model(_random_model(number, ARCHITECTURES[path]), folder)
             letters = Tokenizer(models.BPE({letter: token for token, letter in enumerate(LETTERS)}, []))
             letters.decoder = decoders.Fuse()
             PreTrainedTokenizerFast(tokenizer_object=letters, eos_token=LETTERS[0]).save_pretrained(folder)
@@ -93,6 +95,13 @@ class World:
             return [drawn for call in calls for drawn in sample(model, call, SAMPLING, self.compute)]
 
         return self.ranks.map(work, requests)
+
+
+def write_model(model: PreTrainedModel, folder: Path) -> ModelFiles:
+    """On any rank. A model's own `save_pretrained` writes on the main one alone."""
+    model.config.save_pretrained(folder)
+    save_file(model.state_dict(), folder / "model.safetensors", {"format": "pt"})
+    return locate(folder)
 
 
 def _random_model(number: int, architecture: dict[str, Any]) -> PreTrainedModel:
@@ -133,19 +142,13 @@ def tree() -> MDP:
     return MDP.from_outcomes(outcomes, len(LETTERS), start, gamma=1.0)
 
 
-def context(state: int) -> Ids:
-    """What a model has read in this state."""
-    number, prefix = STATES[state]
-    return [*PROMPTS[number], *prefix]
-
-
 @torch.no_grad()
 def exact_policy(files: ModelFiles) -> Floats:
     """The model as a table, [states, tokens]."""
     model = AutoModelForCausalLM.from_pretrained(
         files.folder, dtype=torch.float64, attn_implementation="eager"
     )
-    logits = [model(torch.tensor([context(state)])).logits[0, -1] for state in range(len(STATES))]
+    logits = [model(torch.tensor([[*PROMPTS[number], *prefix]])).logits[0, -1] for number, prefix in STATES]
     return (torch.stack(logits).double() / SAMPLING.temperature).softmax(-1).numpy()
 
 
@@ -153,9 +156,10 @@ def chance_of(policy: Floats, paths: Sequence[tuple[int, tuple[int, ...]]]) -> F
     """The chance that a reply to its prompt begins with, or is, each of `paths`: STATES or REPLIES."""
     return np.array(
         [
-            np.prod([policy[STATE[number, tokens[:at]], token] for at, token in enumerate(tokens)])
+            math.prod(policy[STATE[number, tokens[:at]], token] for at, token in enumerate(tokens))
             for number, tokens in paths
-        ]
+        ],
+        dtype=np.float64,
     )
 
 

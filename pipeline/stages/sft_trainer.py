@@ -105,7 +105,6 @@ def _arguments(run: Run, steps: int, scratch: str) -> SFTConfig:
         use_cpu=run.compute.device.type == "cpu",
         bf16=False,
         activation_checkpointing=False,
-        ddp_broadcast_buffers=False,
         dataset_kwargs={"skip_prepare_dataset": True},
         max_length=None,
         use_cache=True,  # ends up in the saved model's config
