@@ -2,8 +2,8 @@
 
     python benchmarks/label_efficiency.py FILE [--json] [--cache FEATURES.db] [--backbone MODEL]
 
-Each seed holds a fifth of the clusters out to test on, and both sides label pairs from the rest. A tie costs a
-label. Both use the product's fit, which finds its prior and calibration from that side's own labels.
+Each seed holds a fifth of the clusters out to test on, and both sides label pairs from the rest. A tie costs
+a label. Both use the product's fit, which finds its prior and calibration from that side's own labels.
 `saving_against_hindsight` also lets random choice pick its prior and calibration on the test votes.
 """
 
@@ -135,9 +135,8 @@ def main() -> None:
         return
     print(f"labels  {options.rule:>8}    random  saving")
     for budget, ratio in result["saving_by_labels"].items():
-        print(
-            f"{budget:6}  {result['log_loss'][budget]:8.4f}  {result['random_log_loss'][budget]:8.4f}  {ratio:6.2f}"
-        )
+        ours_loss, random_loss = result["log_loss"][budget], result["random_log_loss"][budget]
+        print(f"{budget:6}  {ours_loss:8.4f}  {random_loss:8.4f}  {ratio:6.2f}")
     for suffix in ("", "_against_hindsight"):
         low, high = result[f"interval{suffix}"]
         print(f"saving{suffix.replace('_', ' ')}: {result[f'saving{suffix}']:.2f} ({low:.2f} to {high:.2f})")

@@ -2,7 +2,7 @@
 
     python benchmarks/reward_scale.py [--votes 10000] [--pool 100000]
 
-The features are synthetic, as wide as SmolLM2-135M's and of full rank; neither step's cost depends on their values.
+The features are synthetic, as wide as SmolLM2-135M's and of full rank, which is the most work.
 """
 
 import argparse

@@ -36,8 +36,10 @@ class RewardModel(ABC):
 def once_each(
     work: Callable[[list[Item]], Tensor], items: Sequence[Item], keys: Sequence[Hashable]
 ) -> Tensor:
-    """`work`'s row for each item. Equal keys share one row: rounding, which varies with a row's place in a batch,
-    must not tell equal texts apart."""
+    """`work`'s row for each item. Equal keys share one row.
+
+    Rounding varies with a row's place in a batch, and must not tell equal texts apart.
+    """
     distinct = dict(zip(keys, items))
     row = {key: number for number, key in enumerate(distinct)}
     return work(list(distinct.values()))[[row[key] for key in keys]]

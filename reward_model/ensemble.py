@@ -104,7 +104,7 @@ def comparisons(votes: Sequence[Vote], features: Tensor) -> Comparisons:
 
 
 def differences(backbone: Backbone, pairs: Sequence[Pair], cache: Path, ranks: Ranks) -> Tensor:
-    """Reply a's features minus reply b's: [pairs, features]. Only the result is ever held for all the pairs."""
+    """Reply a's features minus reply b's: [pairs, features]."""
     parts = []
     for start in range(0, len(pairs), SLICE):
         part = pairs[start : start + SLICE]

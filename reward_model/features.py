@@ -47,7 +47,7 @@ class Backbone:
     def pool(self, texts: Sequence[Encoded]) -> Tensor:
         """One batch's states: [texts, 3 × hidden].
 
-        They are the reply's mean state two thirds of the way up, its mean state at the top, and its last state.
+        They are the reply's mean state two thirds of the way up, its mean at the top, and its last state.
         """
         spans = [Span(text.ids, min(len(text.prompt), len(text.ids) - 1)) for text in texts]
         layer = -(-2 * self.model.config.get_text_config().num_hidden_layers // 3)
@@ -78,7 +78,7 @@ def _with_length(states: Tensor, texts: Sequence[Encoded]) -> Tensor:
 
 
 def cached_features(backbone: Backbone, texts: Sequence[Encoded], cache: Path, ranks: Ranks) -> Tensor:
-    """Features keyed on the backbone's content and the token ids. An interrupted pass keeps what it has done."""
+    """Features keyed on the backbone's content and the token ids. An interrupted pass keeps its work."""
     keys = [digest(backbone.files.fingerprint, text.prompt, text.reply) for text in texts]
     known = ranks.on_main(lambda: _read(cache, set(keys)))
     # In this order, texts that share a prompt land in the same slice.

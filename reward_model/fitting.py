@@ -127,7 +127,7 @@ def _folds(cluster: Tensor, difference: Tensor) -> Tensor:
 def _cross_validate(
     inputs: Tensor, votes: Comparisons, fold: Tensor, lapse: Tensor, priors: Tensor, steps: int
 ) -> tuple[Tensor, Tensor]:
-    """For each prior, the mode on all votes, [rank, priors], and margins by the other folds, [votes, priors]."""
+    """The modes on all votes, [rank, priors], and each vote's margin by the other folds, [votes, priors]."""
     training = (fold[:, None] != torch.arange(FOLDS + 1)) * votes.weight[:, None]  # the last leaves none out
     weight, prior = training.repeat(1, len(priors)), priors.repeat_interleave(FOLDS + 1)
     modes = logistic_modes(inputs, votes.target, lapse, weight, prior, steps)

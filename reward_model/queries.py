@@ -46,7 +46,7 @@ def most_informative(
     """Greedily, the pair whose answer would most reduce the variance of the margins over the whole pool.
 
     Each pick narrows the posterior as its answer will, so its look-alikes lose their appeal.
-    points: [pairs, rank]. noise: [pairs], the variance of an answer. precision: [rank, rank], the posterior's.
+    points: [pairs, rank]. noise: [pairs], an answer's variance. precision: [rank, rank], the posterior's.
     """
     root = torch.linalg.cholesky(precision.double()).inverse().float()
     points = points @ root.T  # in these coordinates the posterior starts as the identity
@@ -80,7 +80,7 @@ def _leading_axes(rows: Tensor, generator: torch.Generator) -> Tensor:
 def _measurements(
     rows: Tensor, scale: Tensor, axes: Tensor, posterior: Posterior | None, prior: float
 ) -> tuple[Tensor, Tensor]:
-    """Each pair as a noisy measurement of the weights along `axes`: its coordinates, and the noise's variance.
+    """Each pair as a noisy measurement of the weights along `axes`: its coordinates and its variance.
 
     What lies outside the axes counts as noise, so a pair that resembles no other is worth little.
     """

@@ -1,4 +1,4 @@
-"""The linear algebra under the fit: principal axes, many logistic regressions at once, and ridge regression."""
+"""The algebra under the fit: principal axes, many logistic regressions at once, and ridge regression."""
 
 import torch
 from torch import Tensor

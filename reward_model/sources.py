@@ -85,7 +85,7 @@ class Classifier(RewardModel):
 
     def _logits(self, sequences: list[Ids]) -> Tensor:
         if isinstance(head := getattr(self.model, "score", None), torch.nn.Linear):
-            # A decoder. Its own pooling looks for the last token that is not padding, and may skip the end token.
+            # A decoder. Its own pooling takes the last token that is not padding, and may skip the end token.
             return head(
                 hidden_states(self.model, [Span(ids, len(ids) - 1) for ids in sequences], self.compute)
             )
