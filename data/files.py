@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import xxhash
+from safetensors import SafetensorError
 
 from .errors import UserError
 
@@ -35,6 +36,8 @@ def atomic(path: Path) -> Iterator[Path]:
         if path.is_dir():
             path.rename(old)
         draft.replace(path)
+    except SafetensorError as error:  # how that library reports a full disk
+        raise OSError(f"{path} could not be written: {error}") from error
     finally:
         remove(draft)
     remove(old)

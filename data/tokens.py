@@ -1,5 +1,6 @@
 """The one place where text becomes token ids: chat templates, control tokens and truncation."""
 
+import json
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -47,7 +48,11 @@ class Tokens:
         }
         longest_first = sorted(self._controls, key=len, reverse=True)
         self._control = re.compile("(" + ("|".join(map(re.escape, longest_first)) or "(?!)") + ")")
-        self._encode = lru_cache(maxsize=1024)(self._encode)
+        # Prompts and replies recur from vote to vote. Prompts hold lists, so they are looked up as JSON.
+        self._words = lru_cache(maxsize=1 << 14)(self._words)
+        self._prompt_ids = lru_cache(maxsize=1 << 14)(
+            lambda fields: self._frame(self._render(Prompt(*json.loads(fields))))
+        )
 
         # What the tokenizer itself puts around a text: a start token, or [CLS] and [SEP].
         bare, framed = self._words("a"), tokenizer.encode("a")
@@ -62,7 +67,7 @@ class Tokens:
 
     def prompt(self, prompt: Prompt, limit: int) -> tuple[Ids, bool]:
         """The prompt's ids, up to where the reply begins, and whether its start was cut to fit `limit`."""
-        ids = self._frame(self._render(prompt))
+        ids = self._prompt_ids(json.dumps([prompt.content, prompt.tools, prompt.options]))
         return self._keep_end(ids, limit), len(ids) > limit
 
     def reply(self, prompt: Prompt, reply: Content) -> Ids:

@@ -11,7 +11,7 @@ import typer
 from ..data.errors import UserError
 
 app = typer.Typer(
-    help="Tune a language model to your preferences with few labels. Try: prefloop run quickstart run_dir=demo",
+    help="Tune a language model to your preferences. To begin: prefloop run quickstart run_dir=demo",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -115,6 +115,69 @@ def score(model: Model, file: File, column: Columns = None) -> None:
     score_file(model, file, _mapping(column), sys.stdout)
 
 
+@app.command()
+def report(
+    model: Model,
+    file: File,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where the two files go.")] = Path("reward-report"),
+    compare: Annotated[
+        list[str] | None, typer.Option(metavar="MODEL", help="Another, to set beside it.")
+    ] = None,
+    column: Columns = None,
+) -> None:
+    """Write report.html and report.json on how well a reward model predicts the file's votes."""
+    from .scoring import report_file
+
+    report_file([model, *(compare or [])], file, _mapping(column), out)
+
+
+@app.command()
+def export(
+    run_dir: RunDir,
+    to: Annotated[
+        Literal["xlsx", "jsonl", "label-studio"] | None, typer.Option(help="The kind of file.")
+    ] = None,
+) -> None:
+    """Write the pairs that wait for labels to a file."""
+    from .exchange import export_pairs
+
+    print(export_pairs(run_dir, to))
+
+
+@app.command("import")
+def import_(
+    run_dir: RunDir,
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="An exported file, with answers filled in.")],
+    annotator: Annotated[str | None, typer.Option(help="For rows that name nobody.")] = None,
+    close: Annotated[bool, typer.Option("--close", help="End the round with the votes that it has.")] = False,
+    column: Columns = None,
+) -> None:
+    """Store the answers in an exported file as votes."""
+    from .exchange import import_file
+
+    print(import_file(run_dir, file, annotator, _mapping(column), close))
+
+
+@app.command()
+def serve(run_dir: RunDir, overrides: Overrides = None) -> None:
+    """Keep the labelling pages up, also while models train."""
+    from .exchange import serve_pages
+
+    serve_pages(run_dir, overrides or [])
+
+
+@app.command()
+def sanity(overrides: Overrides = None) -> None:
+    """Hold the sampler, reward fit, PPO and estimator against exact answers."""
+    from .config_file import load_config
+
+    settings = load_config("default", overrides or []).compute
+
+    from .sanity.checks import run_sanity
+
+    raise typer.Exit(0 if run_sanity(settings) else 1)
+
+
 def main() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     sys.stdout.reconfigure(encoding="utf-8")  # pyright: ignore[reportAttributeAccessIssue]
@@ -124,11 +187,7 @@ def main() -> None:
         _fail(str(error), 2)
     except (FileNotFoundError, PermissionError, NotADirectoryError, FileExistsError) as error:
         _fail(f"{error.filename}: {error.strerror}", 2)
-    except OSError as error:
-        if error.errno is None:
-            raise
-        _fail(f"{error}. What was saved before is intact; mend the cause and run again", 1)
-    except sqlite3.OperationalError as error:
+    except (OSError, sqlite3.OperationalError) as error:
         _fail(f"{error}. What was saved before is intact; mend the cause and run again", 1)
 
 

@@ -28,6 +28,8 @@ class DataSettings(Settings):
     """The prompts to sample replies for. null takes those of data.preferences."""
     preferences: str | None = None
     """Votes that you already have."""
+    pairs: str | None = None
+    """Unlabelled pairs of your own to choose queries from. null samples them from the policy."""
     columns: dict[str, str] = Field(default_factory=dict)
     """Our field names and your columns, for a layout that is not recognised: {prompt: question}."""
     holdout: float = Field(0.1, ge=0, lt=1)
@@ -37,7 +39,7 @@ class DataSettings(Settings):
 
 class SFTSettings(Settings):
     data: str | None = None
-    """Demonstrations to start from, or `preferred` for the winners of data.preferences. null skips the stage."""
+    """Demonstrations, or `preferred` for the winners of data.preferences. null skips the stage."""
     epochs: float = Field(1.0, gt=0)
     learning_rate: float = Field(2e-5, gt=0)
     batch_size: int = Field(16, ge=1)

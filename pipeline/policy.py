@@ -36,7 +36,7 @@ class Speech:
         tokens = load_tokens(files, chat, settings.stop_tokens)
         if settings.max_new_tokens > tokens.context - 2:
             raise UserError(
-                f"policy.max_new_tokens leaves no room for a prompt: {files.name} reads {tokens.context} tokens"
+                f"policy.max_new_tokens leaves no room for a prompt in a context of {tokens.context}"
             )
         return cls(tokens, settings)
 
@@ -59,10 +59,10 @@ class Speech:
 
     def say_if_cut_short(self, samples: Sequence[Sample]) -> None:
         if (cut := sum(not sample.finished for sample in samples)) > len(samples) / 2:
-            limit = f"policy.max_new_tokens={self.settings.max_new_tokens}"
+            limit = f"policy.max_new_tokens={self.settings.max_new_tokens}; raise it for whole ones"
             self._say_once(
                 "replies",
-                f"{cut} of {len(samples)} replies were cut short at {limit}; raise it for whole ones",
+                f"{cut} of {len(samples)} replies were cut short at {limit}",
             )
 
     def _say_once(self, topic: str, message: str) -> None:

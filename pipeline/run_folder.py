@@ -29,6 +29,12 @@ class RunFolder:
         self._metrics = self.path / "metrics.jsonl"
         self._state = self.path / "state.json"
 
+    @classmethod
+    def existing(cls, path: str | Path) -> "RunFolder":
+        if not (folder := cls(path)).exists or not folder.config.exists():
+            raise UserError(f"{path} is not a run folder")
+        return folder
+
     def round(self, number: int) -> Path:
         return self.path / "rounds" / str(number)
 
@@ -54,7 +60,7 @@ class RunFolder:
         return self._state.exists()
 
     def create(self) -> None:
-        """Stages replace what they wrote before, so a folder where those names are someone else's is refused."""
+        """Stages overwrite their outputs, so a folder where those names are taken is refused."""
         if self.exists:
             return
         ours = (

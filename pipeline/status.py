@@ -3,7 +3,6 @@
 import shlex
 from pathlib import Path
 
-from ..data.errors import UserError
 from ..data.store import Store
 from .config import Config
 from .config_file import load_config
@@ -12,9 +11,7 @@ from .run_folder import RunFolder
 
 
 def describe_run(path: Path) -> str:
-    folder = RunFolder(path)
-    if not folder.exists:
-        raise UserError(f"{path} is not a run folder")
+    folder = RunFolder.existing(path)
     config = load_config(str(folder.config))
     with Store(folder.labels) as store:
         lines = [f"{path}: {config.policy.model}, {len(store.votes())} votes"]

@@ -76,7 +76,7 @@ def over_batches(
     work: Callable[[list[int]], Sequence[Tensor] | Tensor],
     title: str | None = None,
 ) -> list[Tensor]:
-    """Calls `work` on the indices of each batch. Returns its results, one a sequence, in their first order."""
+    """Calls `work` on the indices of each batch. Returns its results, one a sequence, in order."""
     results: dict[int, Tensor] = {}
     with progress(title, sum(map(len, sequences)), "tokens") as bar:
         for batch in batches(model, sequences, compute):

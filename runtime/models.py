@@ -1,11 +1,16 @@
 """Loading Hugging Face models and their tokenizers, ready for our forward pass."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedModel
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor, nn
+from transformers import AutoConfig, AutoTokenizer, PreTrainedModel
 from transformers.activations import NewGELUActivation
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
@@ -19,31 +24,52 @@ from .compute import Compute
 from .hub import ModelFiles, locate
 from .settings import LoraSettings
 
+CLASSIFIER_HEADS = ("score.weight", "classifier.weight", "classifier.out_proj.weight")
+
 logging.set_verbosity_error()
 logging.disable_progress_bar()
 
 
 def load_model(kind: Any, files: ModelFiles, base: ModelFiles | None = None) -> PreTrainedModel:
     """Loads with the Auto class `kind`, on the CPU in fp32. An adapter is merged into its `base`."""
-    if files.adapted:
-        from peft import PeftModel
+    if not files.adapted:
+        return _load_whole(kind, files, files.name, {})
+    from peft import PeftModel
 
-        base = base or locate(files.adapted)
-        adapted: Any = PeftModel.from_pretrained(load_model(kind, base), files.folder, torch_device="cpu")
-        return adapted.merge_and_unload().requires_grad_(True)
-    try:
+    stored = load_file(files.folder / "adapter_model.safetensors")
+    supplied = {key.removeprefix("base_model.model."): value for key, value in stored.items()}
+    model = _load_whole(kind, base or locate(files.adapted), files.name, supplied)
+    layers = dict(model.named_modules())
+    if stray := [key for key in supplied if ".lora_" in key and key.partition(".lora_")[0] not in layers]:
+        raise UserError(f"{files.name} is no adapter for a {type(model).__name__}, which has no {stray[0]}")
+    adapted: Any = PeftModel.from_pretrained(model, files.folder, torch_device="cpu")
+    return adapted.merge_and_unload().requires_grad_(True)
+
+
+def _load_whole(kind: Any, files: ModelFiles, name: str, supplied: dict[str, Tensor]) -> PreTrainedModel:
+    """Refuses a model of which any part would be left random, unless an adapter has `supplied` that part."""
+    heads = [supplied[key] for key in CLASSIFIER_HEADS if key in supplied]
+    with _loading(files):
         model, info = kind.from_pretrained(
             files.folder,
             dtype=torch.float32,
             use_safetensors=True,
             trust_remote_code=False,
             output_loading_info=True,
+            **({"num_labels": len(heads[0])} if heads else {}),
         )
-    except (OSError, ValueError) as error:
-        raise UserError(f"{files.name} does not load: {str(error).splitlines()[0]}") from None
-    if missing := sorted(key for key in info["missing_keys"] if not key.startswith("pooler.")):
-        raise UserError(f"{files.name} is not a trained {type(model).__name__}: it has no {missing[0]}")
+    missing = [key for key in info["missing_keys"] if key not in supplied and not key.startswith("pooler.")]
+    if missing:
+        raise UserError(f"{name} is not a trained {type(model).__name__}: it has no {min(missing)}")
     return model
+
+
+@contextmanager
+def _loading(files: ModelFiles) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, SafetensorError) as error:
+        raise UserError(f"{files.name} does not load: {str(error).splitlines()[0]}") from None
 
 
 def prepare(model: PreTrainedModel, compute: Compute) -> None:
@@ -103,19 +129,23 @@ def checkpoint_activations(model: PreTrainedModel) -> None:
 
 
 def load_tokens(files: ModelFiles, chat: ChatSettings, stop_tokens: Sequence[str] = ()) -> Tokens:
-    if files.adapted:
-        files = locate(files.adapted)
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(files.folder, trust_remote_code=False)
-        config = AutoConfig.from_pretrained(files.folder, trust_remote_code=False).get_text_config()
-    except (OSError, ValueError) as error:
-        raise UserError(f"{files.name} does not load: {str(error).splitlines()[0]}") from None
+    """An adapter brings its own tokenizer and stop tokens, or else has those of the model that it adapts."""
+
+    def holder(file: str) -> Path:
+        return (
+            locate(files.adapted).folder
+            if files.adapted and not (files.folder / file).exists()
+            else files.folder
+        )
+
+    with _loading(files):
+        tokenizer = AutoTokenizer.from_pretrained(holder("tokenizer_config.json"), trust_remote_code=False)
+        config = AutoConfig.from_pretrained(holder("config.json"), trust_remote_code=False).get_text_config()
     if not tokenizer.encode("a", add_special_tokens=False):
         raise UserError(f"{files.name} has no tokenizer files")
-    has_own = (files.folder / "generation_config.json").exists()
-    ends = getattr(
-        GenerationConfig.from_pretrained(files.folder) if has_own else config, "eos_token_id", None
-    )
+    generation = holder("generation_config.json") / "generation_config.json"
+    own = json.loads(generation.read_bytes()) if generation.exists() else {}
+    ends = own.get("eos_token_id", getattr(config, "eos_token_id", None))
     stops = [] if ends is None else [ends] if isinstance(ends, int) else list(ends)
     for token in stop_tokens:
         ids = tokenizer.encode(token, add_special_tokens=False)

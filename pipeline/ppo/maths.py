@@ -27,7 +27,7 @@ def whiten(values: Tensor) -> Tensor:
 
 
 def policy_loss(log_ratio: Tensor, advantage: Tensor, clip: float) -> Tensor:
-    """The clipped surrogate of each token. log_ratio: its log-probability now, minus that when it was drawn."""
+    """Each token's clipped surrogate. log_ratio: its log-probability now, minus that when drawn."""
     ratio = log_ratio.exp()
     return -torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)
 

@@ -29,7 +29,7 @@ class Networks:
 
     @contextmanager
     def reference(self) -> Iterator[PreTrainedModel]:
-        """The starting model. An adapter is never merged between rounds, so switching it off leads back there."""
+        """The starting model. An adapter stays unmerged over the rounds, so switching it off is enough."""
         if self.frozen is not None:
             yield self.frozen
         else:

@@ -57,7 +57,7 @@ def ppo(run: Run, round: int) -> bool:
     run.ranks.each(lambda: None)  # every rank has read its files before the main one removes any
     run.ranks.on_main(lambda: _forget_beyond(run, round, trainer.progress.step))
     try:
-        if trainer.progress.step == 0:
+        if trainer.progress.step == 0 and (settings.normalize_reward or settings.max_disagreement):
             run.speech.say_if_cut_short(trainer.measure_baseline())
         _train(run, round, trainer, point, key)
     except FloatingPointError as error:
@@ -78,7 +78,7 @@ def _task(run: Run, reward: RewardModel) -> Task:
 
     def score(numbers: Sequence[int], samples: Sequence[Sample]) -> Tensor:
         asked = [prompts[number] for number in numbers]
-        return reward.members(asked, speech.texts(asked, samples))
+        return reward.paid(asked, speech.texts(asked, samples))
 
     return Task(
         len(prompts), lambda numbers: speech.encode([prompts[n] for n in numbers]), score, speech.sampling
@@ -134,4 +134,5 @@ def _prune(run: Run, round: int, marks: set[int]) -> None:
 def _summary(run: Run, round: int) -> str:
     rows = [row for row in run.folder.metrics() if (row["stage"], row.get("round")) == ("ppo", round)]
     first, last = rows[0], rows[-1]
-    return f"{last['step']} steps; batch reward {first['reward']:.2f} to {last['reward']:.2f}; KL {last['kl']:.2f} nats"
+    reward = f"batch reward {first['reward']:.2f} to {last['reward']:.2f}"
+    return f"{last['step']} steps; {reward}; KL {last['kl']:.2f} nats"

@@ -1,0 +1,70 @@
+import math
+
+import pytest
+import torch
+from torch import tensor
+from torch.testing import assert_close
+
+from prefloop.pipeline.ppo import maths
+from prefloop.pipeline.ppo.rollout import Rollout, episodes
+from prefloop.pipeline.ppo.settings import PPOSettings
+from prefloop.pipeline.sampler import Sample
+
+
+def rollout(reply, log_ratio, values):
+    drawn = Sample([9], reply, tensor(log_ratio) - 1, finished=True)
+    return Rollout(drawn, tensor([0.0]), -torch.ones(len(reply)), tensor(values), 0, 0)
+
+
+def test_the_score_lands_on_each_replys_last_token_whatever_it_is():
+    """The end token first, in the last slot, and absent. With β = 0.5 the rewards are
+    [1.9], [−0.5, 0, 2], [0, 0, −1], and the errors δ = r + 0.9 v′ − v are [0.9], [−0.6, 0.8, 0], [0, 0, −1].
+    """
+    rollouts = [
+        rollout([0], [0.2], [1.0]),
+        rollout([5, 6, 0], [1.0, 0.0, 2.0], [1.0, 1.0, 2.0]),
+        rollout([5, 6, 7], [0.0] * 3, [0.0] * 3),
+    ]
+    settings = PPOSettings(gamma=0.9, gae_lambda=0.5, whiten_advantages=False)
+    made = episodes(rollouts, tensor([2.0, 3.0, -1.0]), 0.5, settings)
+    for episode, wanted in zip(made, ([0.9], [-0.6 + 0.45 * 0.8, 0.8, 0], [-(0.45**2), -0.45, -1])):
+        assert_close(episode.advantages, tensor(wanted))
+        assert_close(episode.returns, tensor(wanted) + episode.values)
+
+
+def test_whitening_spans_the_real_tokens_of_the_batch():
+    rollouts = [rollout([0], [0.0], [0.0]), rollout([5, 6, 0], [0.0] * 3, [0.0] * 3)]
+    made = episodes(rollouts, tensor([4.0, 0.0]), 0, PPOSettings())
+    assert_close(
+        torch.cat([episode.advantages for episode in made]), tensor([3.0, -1, -1, -1]) / math.sqrt(3)
+    )
+
+
+def test_the_clipped_surrogate():
+    ratio, advantage = tensor([1.5, 1.5, 0.5, 0.5, 1.1]), tensor([1.0, -1, 1, -1, 2])
+    assert_close(maths.policy_loss(ratio.log(), advantage, 0.2), tensor([-1.2, 1.5, -0.5, 0.8, -2.2]))
+
+
+def test_the_clipped_value_loss():
+    value, old, target = tensor([1.0, 1.0]), tensor([0.0, 0.0]), tensor([2.0, -1.0])
+    assert_close(maths.value_loss(value, old, target, None), tensor([0.5, 2.0]))
+    assert_close(maths.value_loss(value, old, target, 0.5), tensor([1.125, 2.0]))
+
+
+def test_beta_moves_towards_the_target_by_bounded_steps():
+    moved = [maths.adapt_kl_coef(1.0, kl, 4.0) for kl in (0, 4, 5, 400)]
+    assert moved == pytest.approx([math.exp(-0.1), 1, math.exp(0.05), math.exp(0.1)])
+
+
+def test_schedules():
+    assert [maths.rate_scale("linear", step, 4) for step in (1, 4)] == [1, 0.25]
+    assert [maths.rate_scale("cosine", step, 4) for step in (1, 3)] == pytest.approx([1, 0.5])
+
+
+def test_an_ensembles_three_rewards():
+    members = tensor([[1.0, 5.0]])
+    assert [float(maths.ensemble_reward(members, mode, 0.25)) for mode in ("mean", "worst", "cautious")] == [
+        3,
+        1,
+        2.5,
+    ]

@@ -1,0 +1,203 @@
+from dataclasses import replace
+
+import pytest
+import tiny
+import torch
+from torch.nn.utils import parameters_to_vector
+from transformers import AutoModelForCausalLM
+
+from prefloop.pipeline.ppo.agent import Episode
+from prefloop.pipeline.ppo.networks import load_networks
+from prefloop.pipeline.ppo.rollout import Task, play
+from prefloop.pipeline.ppo.settings import PPOSettings
+from prefloop.pipeline.ppo.trainer import Trainer
+from prefloop.pipeline.sampler import Sample, Sampling
+from prefloop.runtime.hub import locate
+
+
+def low_tokens(numbers, samples):
+    return torch.tensor([[sum(token < 155 for token in drawn.reply) / len(drawn.reply)] for drawn in samples])
+
+
+TASK = Task(
+    7, lambda numbers: [[40, 41, 50 + n][n % 3 :] for n in numbers], low_tokens, Sampling(6, 0.5, range(20))
+)
+
+
+@pytest.fixture
+def make(tmp_path, compute, ranks):
+    def make(architecture="gpt2", model=None, task=TASK, compute=compute, latest=None, **settings):
+        start = locate(tiny.save(tmp_path / "start", architecture, **(model or {})))
+        settings = PPOSettings(**({"batch_size": 8, "critic_warmup": 0} | settings))
+        return Trainer(
+            load_networks(start, latest, settings, compute, 0), task, settings, (0,), compute, ranks
+        )
+
+    return make
+
+
+def weights(model):
+    return parameters_to_vector(weight for weight in model.parameters() if weight.requires_grad).detach()
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("lora", [None, {}])
+@pytest.mark.parametrize(
+    ("architecture", "dropout"),
+    [
+        ("gpt2", {"attn_pdrop": 0.5, "resid_pdrop": 0.5, "embd_pdrop": 0.5}),
+        ("llama", {"attention_dropout": 0.5}),
+        ("lfm2", {}),
+    ],
+)
+def test_the_first_ratio_is_one(make, architecture, dropout, lora, checkpointing):
+    trainer = make(architecture, dropout, lora=lora, activation_checkpointing=checkpointing)
+    first, second = trainer.step(), trainer.step()
+    assert first["first_log_ratio"] < 1e-5 and second["first_log_ratio"] < 1e-5
+    assert abs(first["kl"]) < 1e-5 < second["kl"]
+
+
+def test_dropout_in_a_saved_adapter_stays_off(make, tmp_path):
+    trainer = make(lora={})
+    trainer.step()
+    trainer.networks.adapter.peft_config["default"].lora_dropout = 0.5
+    trainer.networks.adapter.save_pretrained(tmp_path / "adapter")
+    metrics = make(lora={}, latest=locate(tmp_path / "adapter"), activation_checkpointing=True).step()
+    assert metrics["first_log_ratio"] < 1e-5 < metrics["kl"]
+
+
+def test_checkpointing_recomputes_layers_and_changes_nothing_else(make):
+    results = []
+    for checkpointing in (False, True):
+        trainer, calls = make(activation_checkpointing=checkpointing), []
+        trainer.networks.policy.transformer.h[0].ln_1.register_forward_hook(
+            lambda *_, calls=calls: calls.append(1)
+        )
+        trainer.step()
+        results.append((len(calls), weights(trainer.networks.policy)))
+    assert results[1][0] == results[0][0] + 2 and torch.equal(results[0][1], results[1][1])
+
+
+@torch.no_grad()
+def test_reference_kl_and_entropy_agree_with_a_plain_calculation(make, tmp_path, compute):
+    trainer = make(latest=locate(tiny.save(tmp_path / "later", seed=1)))
+    plain = [AutoModelForCausalLM.from_pretrained(tmp_path / name) for name in ("later", "start")]
+    for rollout in play(trainer.networks, TASK, [(n, (n,)) for n in range(5)], compute):
+        drawn = rollout.sample
+        ids = torch.tensor([drawn.prompt + drawn.reply])
+        ours, theirs = (
+            (model(ids).logits[0, len(drawn.prompt) - 1 : -1] / 0.5).log_softmax(-1) for model in plain
+        )
+        torch.testing.assert_close(
+            rollout.reference, theirs[range(len(theirs)), drawn.reply], atol=1e-4, rtol=0
+        )
+        assert rollout.kl == pytest.approx(float((ours.exp() * (ours - theirs)).sum()), rel=1e-4)
+        assert rollout.entropy == pytest.approx(float(-(ours.exp() * ours).sum()), rel=1e-4)
+
+
+@pytest.mark.parametrize("lora", [None, {}])
+def test_in_bf16_sampler_and_trainer_agree_and_small_updates_count(make, compute, lora):
+    moved = []
+    for dtype in (torch.float32, torch.bfloat16):
+        trainer = make(
+            "llama",
+            {"initializer_range": 0.05},
+            compute=replace(compute, dtype=dtype),
+            learning_rate=1e-6,
+            lora=lora,
+        )
+        before = weights(trainer.networks.policy)
+        metrics = trainer.step()
+        assert metrics["first_log_ratio"] < 0.01 and abs(metrics["kl"]) < 1e-3
+        moved.append(float((weights(trainer.networks.policy) - before).abs().mean()))
+    assert moved[0] > 1e-7 and moved[1] == pytest.approx(moved[0], rel=0.1)
+
+
+@pytest.mark.parametrize("batch_tokens", [1, 768])
+def test_the_gradient_is_a_mean_over_tokens_however_they_are_batched(make, tmp_path, compute, batch_tokens):
+    trainer = make(compute=replace(compute, batch_tokens=batch_tokens), critic="separate")
+    plain, batch, total = AutoModelForCausalLM.from_pretrained(tmp_path / "start"), [], 0
+    for reply in ([0], list(range(30, 39))):
+        logits = plain(torch.tensor([[4, 5, *reply]])).logits[0, 1:-1]
+        log_probs, advantage = (
+            (logits / 0.5).log_softmax(-1)[range(len(reply)), reply],
+            torch.randn(len(reply)),
+        )
+        batch.append(
+            Episode(Sample([4, 5], reply, log_probs.detach(), True), advantage, advantage, advantage)
+        )
+        total -= log_probs @ advantage
+    (total / 10).backward()
+    trainer.backward(trainer.networks.actor, batch, acting=True)
+    for ours, theirs in zip(trainer.networks.policy.parameters(), plain.parameters()):
+        torch.testing.assert_close(ours.grad, theirs.grad, atol=1e-4, rtol=1e-3)
+
+
+def test_every_minibatch_of_every_epoch_takes_a_clipped_step(make):
+    trainer, norms = make(minibatches=4, epochs=2, max_grad_norm=0.01), []
+    optimizer = trainer.learners[trainer.networks.actor].optimizer
+    optimizer.register_step_pre_hook(
+        lambda *_: norms.append(
+            float(parameters_to_vector(w.grad for w in trainer.networks.policy.parameters()).norm())
+        )
+    )
+    assert trainer.step()["updates"] == 8
+    assert norms == pytest.approx([0.01] * 8, rel=1e-3)
+
+
+def test_too_large_an_update_ends_the_step(make):
+    assert make(epochs=4, learning_rate=0.1, max_update_kl=0.01).step()["updates"] == 1
+
+
+@pytest.mark.parametrize("critic", ["shared", "separate"])
+def test_only_the_critic_learns_while_it_warms_up(make, critic):
+    trainer = make(critic=critic, critic_warmup=2)
+    before = weights(trainer.networks.policy)
+    trainer.step(), trainer.step()
+    assert (
+        torch.equal(before, weights(trainer.networks.policy))
+        and weights(trainer.networks.critic.value_head).any()
+    )
+    trainer.step()
+    assert not torch.equal(before, weights(trainer.networks.policy))
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"critic": "separate"}, {"lora": {}}, {"lora": {}, "critic": "separate"}]
+)
+def test_the_reward_rises(make, settings):
+    trainer = make(batch_size=32, kl_coef=0.01, learning_rate=3e-3, **settings)
+    trainer.measure_baseline()
+    rewards = [trainer.step()["reward"] for _ in range(20)]
+    assert sum(rewards[-3:]) / 3 > sum(rewards[:3]) / 3 + 0.15
+
+
+def test_scores_are_normalised_clipped_and_penalised(make):
+    endless = replace(
+        TASK, sampling=Sampling(2, 1.0, []), score=lambda numbers, _: torch.full((len(numbers), 1), 9.0)
+    )
+    trainer = make(task=endless, reward_clip=3, unfinished_penalty=0.5)
+    trainer.measure_baseline()
+    assert trainer.step()["score"] == -0.5
+    trainer.progress.reward_mean = 0
+    assert trainer.step()["score"] == 2.5
+
+
+def test_the_round_ends_when_the_members_part(make):
+    spread = [1.0]
+    trainer = make(
+        task=replace(TASK, score=lambda numbers, _: torch.tensor([[-spread[0], spread[0]]] * len(numbers)))
+    )
+    trainer.measure_baseline()
+    for spread[0] in (1.0, 1.5, 3.0):
+        trainer.step()
+    assert trainer.progress.stopped is None
+    trainer.step()
+    assert "2.5 times as much" in trainer.progress.stopped
+
+
+def test_each_prompt_comes_once_before_any_comes_again(make):
+    asked = []
+    trainer = make(task=replace(TASK, encode=lambda numbers: asked.extend(numbers) or TASK.encode(numbers)))
+    trainer.step(), trainer.step()
+    assert sorted(asked[:7]) == sorted(asked[7:14]) == list(range(7)) and asked[:7] != asked[7:14]

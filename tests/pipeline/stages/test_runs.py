@@ -1,0 +1,290 @@
+"""Whole runs on tiny models: what is skipped, what is redone, and what is never lost."""
+
+import json
+import shutil
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+
+from prefloop.data.errors import UserError
+from prefloop.data.reading import read_votes
+from prefloop.data.records import Vote
+from prefloop.data.store import Store
+from prefloop.pipeline.ppo.trainer import Trainer
+from prefloop.pipeline.run_folder import RunFolder
+from prefloop.pipeline.status import describe_run
+from prefloop.reward_model import load_reward
+
+JUDGE = "def f(prompts, responses):\n    return [{} sum(map(str.isalpha, text)) for text in responses]\n"
+BASE = [
+    *("run_dir=run", "policy.model=model", "data.prompts=prompts.jsonl", "policy.max_new_tokens=5"),
+    *("ppo.steps=2", "ppo.batch_size=6", "evaluate.samples=16", "evaluate.budget=0", "data.holdout=0.2"),
+]
+LOOP = [*BASE, "labelling.labeller=judge.py:f", "labelling.pairs=12"]
+DIRECT = [*BASE, "ppo.reward_model=judge.py:f"]
+RUN = RunFolder("run")
+
+
+@pytest.fixture(autouse=True)
+def workplace(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tiny.save("model")
+    tiny.write_lines(Path("prompts.jsonl"), tiny.prompts())
+    Path("judge.py").write_text(JUDGE.format(""))
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """The PPO steps really taken, as (round, step). Clear it between commands."""
+    taken, step = [], Trainer.step
+    monkeypatch.setattr(
+        Trainer, "step", lambda self: taken.append((self.seed[1], self.progress.step + 1)) or step(self)
+    )
+    return taken
+
+
+def votes():
+    with Store(RUN.labels) as store:
+        return store.votes()
+
+
+def ppo_rows(folder=RUN):
+    return [
+        {k: v for k, v in row.items() if "seconds" not in k}
+        for row in folder.metrics()
+        if row["stage"] == "ppo"
+    ]
+
+
+def same_weights(first, second):
+    a, b = (load_file(Path(folder) / "model.safetensors") for folder in (first, second))
+    return all(torch.equal(a[name], b[name]) for name in a)
+
+
+def test_a_run_leaves_its_folder_and_a_rerun_does_nothing(steps, capsys):
+    tiny.stage("run", *LOOP, "labelling.rounds=2", "policy.temperature=0.7")
+    assert steps == [(1, 1), (1, 2), (2, 1), (2, 2)] and len(votes()) == 24
+    assert "cut short at policy.max_new_tokens=5" in capsys.readouterr().err
+    names = {
+        "config.yaml",
+        "labels.db",
+        "reward_model",
+        "policy",
+        "metrics.jsonl",
+        "evaluation.json",
+        "report.html",
+    }
+    assert names <= {path.name for path in RUN.path.iterdir()}
+    rows = [row for row in RUN.metrics() if row["stage"] == "ppo"]
+    assert all({"step", "seconds", "reward", "kl", "response_tokens"} <= row.keys() for row in rows)
+    sampling = AutoModelForCausalLM.from_pretrained(RUN.policy).generation_config
+    assert (sampling.do_sample, sampling.temperature, sampling.top_k, sampling.max_new_tokens) == (
+        True,
+        0.7,
+        0,
+        5,
+    )
+    assert "next: read run/report.html" in describe_run(RUN.path)
+
+    outputs = [RUN.policy / "model.safetensors", RUN.reward_model / "heads.safetensors", RUN.evaluation]
+    written = [path.stat().st_mtime_ns for path in outputs]
+    tiny.stage("run", *LOOP, "labelling.rounds=2", "policy.temperature=0.7")
+    assert len(steps) == 4 and [path.stat().st_mtime_ns for path in outputs] == written
+
+
+def test_rounds_steps_and_pairs_grow_and_other_changes_cost_no_votes(steps):
+    def redone(*overrides):
+        steps.clear()
+        tiny.stage("run", *LOOP, *overrides)
+        return steps
+
+    assert redone() == [(1, 1), (1, 2)]
+    assert redone("ppo.steps=3") == [(1, 3)]
+    assert redone("ppo.steps=3", "labelling.rounds=2") == [(2, 1), (2, 2), (2, 3)]
+    assert redone("ppo.steps=4", "labelling.rounds=2") == [(2, 4)]
+    collected = votes()
+    assert redone("labelling.rounds=2", "ppo.kl_coef=0.3") == [(1, 1), (1, 2), (2, 1), (2, 2)]
+    assert votes() == collected and [(row["round"], row["step"]) for row in ppo_rows()] == steps
+    redone("labelling.rounds=2", "labelling.pairs=15")
+    assert len(votes()) == 30 and all(vote in votes() for vote in collected)
+
+
+@pytest.mark.parametrize("changed", ["model", "prompts", "judge"])
+def test_a_file_overwritten_in_place_is_noticed(steps, changed):
+    tiny.stage("run", *LOOP)
+    before, heads = votes(), (RUN.reward_model / "heads.safetensors").read_bytes()
+    if changed == "model":
+        tiny.save("model", seed=1)
+    elif changed == "prompts":
+        tiny.write_lines(Path("prompts.jsonl"), tiny.prompts(50))
+    else:
+        Path("judge.py").write_text(JUDGE.format("-"))
+    tiny.stage("run", *LOOP)
+    assert len(steps) == 4 and (RUN.reward_model / "heads.safetensors").read_bytes() != heads
+    if changed == "judge":
+        assert [vote.target for vote in votes()] == [1 - vote.target for vote in before]
+    else:
+        assert len(votes()) == 24 and all(vote in votes() for vote in before)
+
+
+def test_features_are_not_reused_for_an_overwritten_backbone():
+    file = tiny.write_lines(
+        Path("votes.jsonl"), [row | {"chosen": " good", "rejected": " bad"} for row in tiny.prompts()]
+    )
+    tiny.stage("reward", *BASE, f"data.preferences={file}")
+    tiny.save("model", seed=1)
+    with pytest.raises(UserError, match="has changed"):
+        load_reward("run")
+    for folder in ("run", "fresh"):
+        tiny.stage("reward", *BASE, f"data.preferences={file}", f"run_dir={folder}")
+    assert load_reward("run").score(["a"], [" good"]) == load_reward("fresh").score(["a"], [" good"])
+
+
+def test_a_conversation_and_its_continuations_stay_on_one_side():
+    rows = [
+        {side: f"\n\nHuman: {row['prompt']}{more}\n\nAssistant: {side}" for side in ("chosen", "rejected")}
+        for row in tiny.prompts(20)
+        for more in ("", "\n\nAssistant: chosen\n\nHuman: and")
+    ]
+    lots = [vote.pair.prompt.lot for vote in read_votes(tiny.write_lines(Path("hh.jsonl"), rows))]
+    assert lots[0::2] == lots[1::2] and len(set(lots)) > 10
+
+
+def test_nothing_is_trained_on_held_out_prompts_and_chance_picks_their_pairs():
+    Path("spy.py").write_text(
+        "def f(p, r):\n    print(*p, sep='\\n', file=open('seen', 'a'))\n    return [0] * len(p)"
+    )
+    tiny.stage("run", *LOOP, "labelling.rounds=2")
+    held_out = [vote.pair for vote in votes() if vote.pair.prompt.lot < 0.2]
+    assert len(held_out) == 4 and {pair.chosen_by for pair in held_out} == {"random"}
+    assert {vote.pair.chosen_by for vote in votes()} > {"random"}
+    tiny.stage("ppo", *BASE, "run_dir=other", "ppo.reward_model=spy.py:f", "ppo.steps=10")
+    assert not {pair.prompt.content for pair in held_out} & set(Path("seen").read_text().splitlines())
+
+
+@torch.no_grad()
+def test_with_lora_the_reference_stays_the_starting_model_and_the_policy_is_merged():
+    lora = [*DIRECT, "ppo.lora={}", "ppo.learning_rate=0.01", "labelling.rounds=2"]
+    for _ in range(2):
+        tiny.stage("ppo", *lora)
+    first_round, second_round = (row["kl"] for row in ppo_rows() if row["step"] == 1)
+    assert abs(first_round) < 1e-5 and second_round > 0.01
+
+    from peft import PeftModel
+
+    ids = torch.tensor([[5, 6, 7]])
+    adapted = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained("model"), RUN.checkpoint(2, 2))
+    assert not (RUN.policy / "adapter_config.json").exists()
+    torch.testing.assert_close(
+        AutoModelForCausalLM.from_pretrained(RUN.policy)(ids).logits, adapted(ids).logits, atol=1e-4, rtol=0
+    )
+
+
+def test_a_late_vote_waits_for_the_next_fit(steps):
+    def vote_late(which):
+        with Store(RUN.labels) as store:
+            number, pair = [item for item in store.numbered_pairs(1).items() if item[1].prompt.lot >= 0.2][
+                which
+            ]
+            store.add_vote(number, "people", Vote(pair, "a", annotator="late", source="person"))
+
+    tiny.stage("run", *LOOP)
+    vote_late(0)
+    tiny.stage("run", *LOOP, "labelling.rounds=2")
+    assert steps[2:] == [(2, 1), (2, 2)] and len(votes()) == 25
+    heads = (RUN.reward_model / "heads.safetensors").read_bytes()
+    vote_late(1)
+    tiny.stage("reward", *LOOP, "labelling.rounds=2")
+    assert (RUN.reward_model / "heads.safetensors").read_bytes() != heads
+
+
+def test_stages_run_one_by_one_and_a_copied_store_is_whole():
+    for stage in ("query", "label", "reward", "ppo"):
+        tiny.stage(stage, *LOOP)
+        shutil.copy(RUN.labels, f"{stage}.db")
+        with closing(sqlite3.connect(f"{stage}.db")) as copy:
+            assert copy.execute("SELECT count(*) FROM votes").fetchone()[0] == (0 if stage == "query" else 12)
+    tiny.stage("run", *LOOP, "run_dir=whole")
+    assert same_weights(RUN.policy, RunFolder("whole").checkpoint(1, 2))
+
+
+def test_a_second_trainer_is_refused_while_votes_still_come_in():
+    tiny.stage("query", *LOOP)
+    with RUN.locked():
+        with pytest.raises(UserError, match="another prefloop command"):
+            tiny.stage("ppo", *DIRECT)
+        tiny.stage("label", *LOOP)
+    assert len(votes()) == 12
+
+
+def test_a_folder_with_someone_elses_files_is_refused():
+    RUN.policy.mkdir(parents=True)
+    with pytest.raises(UserError, match="its policy would be overwritten"):
+        tiny.stage("ppo", *DIRECT)
+
+
+@pytest.mark.parametrize("extra", [[], ["ppo.critic=separate"], ["ppo.lora={}"]])
+def test_two_and_two_steps_equal_four(extra):
+    settings = [*DIRECT, "ppo.kl_target=0.01", "ppo.checkpoints=2", *extra]
+    for folder, count in (("run", 2), ("run", 4), ("whole", 4)):
+        tiny.stage("ppo", *settings, f"run_dir={folder}", f"ppo.steps={count}")
+    assert same_weights(RUN.policy, "whole/policy") and ppo_rows() == ppo_rows(RunFolder("whole"))
+    assert len({row["kl_coef"] for row in ppo_rows()}) == 4
+
+
+def test_old_checkpoints_are_pruned():
+    for count in (4, 8):
+        tiny.stage("ppo", *DIRECT, "ppo.checkpoints=2", f"ppo.steps={count}")
+    assert RUN.checkpoint_steps(1) == [4, 8]
+
+
+def test_a_non_finite_gradient_stops_with_the_checkpoint_intact(monkeypatch):
+    tiny.stage("ppo", *DIRECT)
+    with monkeypatch.context() as patch:
+        patch.setattr("prefloop.pipeline.ppo.maths.whiten", lambda values: values * torch.nan)
+        with pytest.raises(UserError, match=r"step 3: .* not finite"):
+            tiny.stage("ppo", *DIRECT, "ppo.steps=4")
+    for folder in ("run", "whole"):
+        tiny.stage("ppo", *DIRECT, "ppo.steps=4", f"run_dir={folder}")
+    assert same_weights(RUN.policy, "whole/policy")
+
+
+@pytest.mark.parametrize("kind", ["classifier", "ensemble"])
+def test_the_reward_in_ppo_is_the_stand_alone_score_under_another_tokenizer(kind, compute):
+    words = tiny.tokenizer(shuffle=True)
+    assert words.encode(" we saw") != tiny.tokenizer().encode(" we saw")
+    name = tiny.save("other", "llama", AutoModelForSequenceClassification, words, num_labels=1)
+    if kind == "ensemble":
+        for stage in ("label", "reward"):
+            tiny.stage(stage, *LOOP, "run_dir=fitted", "reward.backbone=other")
+        name = "fitted"
+    Path("spy.py").write_text(
+        "import json\ndef f(p, r):\n    json.dump([p, r], open('seen', 'w'))\n    return [0] * len(p)"
+    )
+    for reward in ("spy.py:f", name):  # the first step's replies are the same whatever the reward
+        tiny.stage("ppo", *BASE, "ppo.steps=1", f"ppo.reward_model={reward}")
+    scores = [
+        load_reward(name, compute)([prompt], [reply])[0]
+        for prompt, reply in zip(*json.loads(Path("seen").read_text()))
+    ]
+    assert ppo_rows()[0]["reward"] == pytest.approx(sum(scores) / 6, abs=1e-4)
+
+
+def test_a_chat_policy_chats_through_plain_transformers():
+    tiny.save("model", "llama", words=tiny.tokenizer(chat=True))
+    tiny.stage("ppo", *DIRECT)
+    tokenizer, model = (
+        AutoTokenizer.from_pretrained(RUN.policy),
+        AutoModelForCausalLM.from_pretrained(RUN.policy),
+    )
+    inputs = tokenizer.apply_chat_template(
+        [{"role": "user", "content": "a"}], add_generation_prompt=True, return_tensors="pt"
+    )
+    assert 1 <= model.generate(**inputs).shape[1] - inputs["input_ids"].shape[1] <= 5
+    assert model.generation_config.eos_token_id == tokenizer.convert_tokens_to_ids(["<eos>", "<|end|>"])

@@ -1,0 +1,70 @@
+import subprocess
+import sys
+
+import pytest
+import tiny
+
+from prefloop.data.errors import UserError
+from prefloop.pipeline.config import Config
+from prefloop.pipeline.config_file import dump_config, load_config
+
+
+@pytest.mark.parametrize(
+    ("override", "complaint"),
+    [
+        ("ppo.setps=3", "unknown key ppo.setps; did you mean ppo.steps?"),
+        ("steps=3", "did you mean ppo.steps?"),
+        ("labeling.rounds=3", "unknown key labeling.rounds; did you mean labelling.rounds?"),
+        ("ppo.lora.rnak=3", "did you mean ppo.lora.rank?"),
+        ("ppo.critic=seperate", "did you mean separate?"),
+        ("ppo.steps=-1", "ppo.steps=-1: should be greater than or equal to 0"),
+        ("policy.temperature=nan", "policy.temperature=nan"),
+        ("ppo.minibatches=99", "minibatches (99) may not exceed batch_size (32)"),
+        ("ppo.steps", "not of the form KEY=VALUE"),
+        ("policy.stop_tokens=[a", "policy.stop_tokens, line 1"),
+    ],
+)
+def test_a_mistake_is_named_with_the_nearest_right_thing(override, complaint):
+    with pytest.raises(UserError) as error:
+        load_config("default", [override])
+    assert complaint in str(error.value)
+
+
+def test_overrides_win_and_text_stays_as_typed(tmp_path):
+    (tmp_path / "a.yaml").write_text("ppo:\n  steps: 3\n  learning_rate: 1e-5\nreward:\nseed: 4")
+    overrides = ["ppo.steps=5", "run_dir=007", "data.chat.system_prompt=Rule: no # marks", "ppo.lora.rank=4"]
+    config = load_config(str(tmp_path / "a.yaml"), overrides)
+    assert (config.ppo.steps, config.ppo.learning_rate, config.ppo.lora.rank, config.seed) == (5, 1e-5, 4, 4)
+    assert (config.run_dir, config.data.chat.system_prompt) == ("007", "Rule: no # marks")
+    (tmp_path / "b.yaml").write_text(dump_config(config))
+    assert load_config(str(tmp_path / "b.yaml")) == config
+
+
+@pytest.mark.parametrize(
+    ("text", "rank"), [("true", 16), ("{}", 16), ("{rank: 2}", 2), ("null", None), ("false", None)]
+)
+def test_lora_is_switched_in_the_usual_ways(text, rank):
+    lora = load_config("default", [f"ppo.lora={text}"]).ppo.lora
+    assert (lora and lora.rank) == rank
+
+
+def test_a_section_given_twice_is_refused(tmp_path):
+    (tmp_path / "a.yaml").write_text("ppo: {steps: 3}\nppo: {epochs: 2}")
+    with pytest.raises(UserError, match="line 2: ppo is set twice"):
+        load_config(str(tmp_path / "a.yaml"))
+
+
+def test_init_writes_the_defaults_and_overwrites_nothing(tmp_path):
+    assert tiny.prefloop("init", cwd=tmp_path).returncode == 0
+    assert load_config(str(tmp_path / "prefloop.yaml")) == Config()
+    again = tiny.prefloop("init", cwd=tmp_path)
+    assert (again.returncode, again.stderr.count("\n")) == (2, 1)
+
+
+@pytest.mark.parametrize(("arguments", "code"), [(["--help"], 0), (["run", "quickstart", "ppo.setps=1"], 2)])
+def test_help_and_mistakes_load_no_heavy_library(arguments, code):
+    command = [sys.executable, "-X", "importtime", "-m", "prefloop.pipeline", *arguments]
+    result = subprocess.run(command, capture_output=True, text=True)
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert result.returncode == code and "typer" in imported
+    assert not imported & {"torch", "transformers", "numpy"}
