@@ -87,9 +87,9 @@ def _differences(study: Study, decision: Decision, read: dict[str, Readings], na
         limits = (-1, 1) if cumulant == "judge" and study.votes else ANY
         gaps = _intervals(read[cumulant].gaps(pairs), study.tail, limits)
         looks = study.planned if decision.verified else 1
-        above, below = (read[cumulant].ahead(way, looks) for way in (pairs, [pair[::-1] for pair in pairs]))
+        above, below = (read[cumulant].ahead(way, looks) for way in (pairs, [(b, a) for a, b in pairs]))
         rows += [
-            {"cumulant": cumulant, "candidate": names[a], "less": names[b], **gap, "clear": up or down}
+            {"cumulant": cumulant, "candidate": names[a], "against": names[b], **gap, "separated": up or down}
             for (a, b), gap, up, down in zip(pairs, gaps, above, below)
         ]
     return rows

@@ -68,15 +68,21 @@ class Inquiry:
     def duel(self, decision: Decision) -> tuple[Duel, Array]:
         """New replies before and after, and the winner's votes on them: 1, 0.5 or 0 each."""
         ledger, judge, name = self.ledger, self.judge, self.candidates[decision.challenger].name
-        pairs = 0
-        if judge and decision.winner:
-            pairs = ledger.reserve // judge.pair_cost - sum(duel.judged for duel in ledger.duels)
+        left, cost = (
+            ledger.reserve - sum(duel.labels for duel in ledger.duels),
+            judge.pair_cost if judge else 1,
+        )
+        pairs = left // cost if decision.winner else 0
         if pairs or all(duel.candidate != name for duel in ledger.duels):
             number, places = len(ledger.duels), self._next_prompts(max(pairs, EXAMPLES))
             before = self.speakers.replies(0, places, (*self.seed, BEFORE, number))
             after = self.speakers.replies(decision.challenger, places, (*self.seed, AFTER, number))
             round = ledger.next_round() if pairs else 0
-            ledger.duels.append(Duel(candidate=name, after=after, before=before, judged=pairs, round=round))
+            ledger.duels.append(
+                Duel(
+                    candidate=name, after=after, before=before, judged=pairs, labels=pairs * cost, round=round
+                )
+            )
             self._save()
         self.speakers.release()
         votes: list[float] = []

@@ -41,6 +41,7 @@ class Duel(BaseModel):
     after: Replies
     before: Replies
     judged: int  # how many of the pairs, from the first, go to the judge
+    labels: int  # what those cost
     round: int
 
 
@@ -55,16 +56,28 @@ class Ledger(BaseModel):
 
     @classmethod
     def open(cls, path: Path, key: str, samples: int, budget: int) -> "Ledger":
-        """Goes on with the saved one, if it asked the same question and no more of it."""
+        """Goes on with the saved one, if it asked the same question."""
         ledger = cls(**read_versioned(path, FORMAT)) if path.exists() else cls(key=key)
-        if ledger.key != key or budget < ledger.budget or samples < ledger.samples:
+        if ledger.key != key:
             ledger = cls(key=key)
+        if budget < ledger.budget or samples < ledger.samples:
+            ledger._cut_back(budget)
         ledger._extend(samples, budget)
         return ledger
 
+    def _cut_back(self, budget: int) -> None:
+        """Keeps the looks that were drawn and then the duels, as far as the budget covers them."""
+        self.plan = self.plan[: len(self.batches)]
+        while (spent := sum(labels for _, labels in self.plan)) > budget:
+            del self.plan[-1], self.batches[-1]
+        while (fresh := sum(duel.labels for duel in self.duels)) > budget - spent:
+            del self.duels[-1]
+        self.reserve = max(fresh, min(int(budget * FRESH_SHARE), budget - spent)) if spent else fresh
+        self.budget = spent + self.reserve
+
     def _extend(self, samples: int, budget: int) -> None:
         extra = budget - self.budget if budget - self.budget >= FEWEST_LABELS else 0
-        kept = int(extra * FRESH_SHARE)
+        kept = min(max(int(budget * FRESH_SHARE) - self.reserve, 0), int(extra * FRESH_SHARE))
         labels, replies = extra - kept, samples - sum(replies for replies, _ in self.plan)
         if labels and (judged := [look for look in self.plan if look[1]]):
             # Looks count by their replies, so each should have as many labels to a reply.

@@ -15,7 +15,11 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 CURVES = {"reward": "Reward of the batch", "kl": "KL from the start, nats a reply"}
-LONGEST_LABEL = 24
+TRADE_OFFS = {
+    ("kl", "reward"): "What each candidate's reward cost in distance from the start.",
+    ("reward", "judge"): "Where a reward is gamed, it goes on rising while the judge falls.",
+}
+LONGEST_LABEL = 18
 SIZE = (4.8, 2.7)
 
 
@@ -29,7 +33,8 @@ def write_report(folder: RunFolder, evaluation: Record | None = None) -> None:
         steps=len(steps),
         rounds=len({row["round"] for row in steps}),
         curves=[plot(label, partial(_curve, steps, key), SIZE) for key, label in CURVES.items() if steps],
-        plots=_comparisons(evaluation) if evaluation else [],
+        ranking=_ranking(evaluation) if evaluation else None,
+        trade_offs=_trade_offs(evaluation) if evaluation else [],
         reward_report=(folder.reward_model / "report.html").exists(),
     )
     write_text(folder.report, page)
@@ -47,26 +52,28 @@ def _curve(steps: Sequence[Record], key: str, axes: "Axes") -> None:
         axes.legend()
 
 
-def _comparisons(found: Record) -> list[tuple[Markup, str]]:
-    """Each plot that the cumulants allow, with its caption."""
-    judge = f"Judge's {found['judge_gives']}"
-    wanted = [
-        ("kl", "reward", CURVES["kl"], "Reward", "What each candidate's reward cost in distance."),
-        ("reward", "judge", "Reward", judge, "A gamed reward goes on rising while the judge falls."),
+def _ranking(found: Record) -> Markup | None:
+    """The values that the recommendation rests on."""
+    for cumulant, label in _axes(found).items():
+        if cumulant != "kl":
+            size = (4.0, max(SIZE[1], 0.28 * len(found["candidates"])))
+            return plot(label, partial(_forest, found, cumulant, label), size)
+    return None
+
+
+def _trade_offs(found: Record) -> list[tuple[Markup, str]]:
+    labels = _axes(found)
+    return [
+        (plot(f"{labels[y]} against {labels[x]}", partial(_scatter, found, x, y), SIZE), caption)
+        for (x, y), caption in TRADE_OFFS.items()
+        if x in labels and y in labels
     ]
-    has = found["candidates"][0]["values"]
-    plots = []
-    if ranked_by := next((name for name in ("judge", "reward") if name in has), None):
-        label = judge if ranked_by == "judge" else "Reward"
-        size = (SIZE[0], max(SIZE[1], 0.28 * len(found["candidates"])))
-        caption = "Each candidate's value. The dashed line is the start's."
-        plots.append((plot(label, partial(_forest, found, ranked_by, label), size), caption))
-    for x, y, across, up, caption in wanted:
-        if x in has and y in has:
-            plots.append(
-                (plot(f"{up} against {across}", partial(_scatter, found, x, y, across, up), SIZE), caption)
-            )
-    return plots
+
+
+def _axes(found: Record) -> dict[str, str]:
+    """The labels of the cumulants that can be plotted."""
+    labels = {"judge": f"Judge's {found['judge_gives']}", "reward": "Reward", "kl": CURVES["kl"]}
+    return {name: label for name, label in labels.items() if name in found["candidates"][0]["values"]}
 
 
 def _forest(found: Record, cumulant: str, label: str, axes: "Axes") -> None:
@@ -75,21 +82,21 @@ def _forest(found: Record, cumulant: str, label: str, axes: "Axes") -> None:
     for row, candidate in enumerate(candidates):
         value = candidate["values"][cumulant]
         axes.errorbar(value["estimate"], row, xerr=_reach(value), fmt="o", color=_colour(found, candidate))
-    names = [f"{_short(candidate['name'])}  {row}" for row, candidate in enumerate(candidates)]
+    names = [f"{_short(candidate['name'])} (#{row})" for row, candidate in enumerate(candidates)]
     axes.set_yticks(range(len(names)), names, color=INK)
     axes.set(xlabel=label, ylim=(len(names) - 0.5, -0.5))
     axes.grid(axis="y", visible=False)
 
 
-def _scatter(found: Record, x: str, y: str, across: str, up: str, axes: "Axes") -> None:
+def _scatter(found: Record, x: str, y: str, axes: "Axes") -> None:
     for row, candidate in enumerate(found["candidates"]):
         values, colour = candidate["values"], _colour(found, candidate)
         if x in values:
             point = values[x]["estimate"], values[y]["estimate"]
             axes.errorbar(*point, _reach(values[y]), _reach(values[x]), color=colour, elinewidth=1, alpha=0.4)
             axes.plot(*point, "o", color=colour)
-            axes.annotate(str(row), point, xytext=(4, 4), textcoords="offset points")
-    axes.set(xlabel=across, ylabel=up)
+            axes.annotate(f"#{row}", point, xytext=(4, 4), textcoords="offset points")
+    axes.set(xlabel=_axes(found)[x], ylabel=_axes(found)[y])
 
 
 def _reach(value: Record) -> Any:

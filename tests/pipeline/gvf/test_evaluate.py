@@ -180,11 +180,15 @@ def test_a_rerun_is_skipped_a_top_up_buys_only_the_rest_and_a_changed_judge_is_n
     first = bench.evaluate(["best", twin], bench.judge, "evaluate.budget=40")
     calls = bench.calls
     assert not first["separated"] and first["recommended"] != "start" and "cannot separate" in first["reason"]
+    assert "not separated" in bench.folder.report.read_text()
     assert bench.evaluate(["best", twin], bench.judge, "evaluate.budget=40") == first
     assert bench.calls == calls <= 40 and "already done" in capsys.readouterr().err
 
     more = bench.evaluate(["best", twin], bench.judge, "evaluate.budget=70")
     assert calls < bench.calls <= calls + 30 and 40 < more["labels_used"] <= 70
+    calls = bench.calls
+    assert bench.evaluate(["best", twin], bench.judge, "evaluate.budget=41")["labels_used"] <= 41
+    assert bench.calls == calls
 
     (bench.root / "judges.py").write_text(JUDGES.replace("return count_a(", "return count_b("))
     assert bench.evaluate(["best", twin], bench.judge, "evaluate.budget=70")["recommended"] == "start"
