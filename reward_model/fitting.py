@@ -12,6 +12,7 @@ from torch import Tensor
 from .regression import laplace_draws, logistic_modes, principal_axes, ridge, slope_and_curvature, with_lapses
 
 FOLDS = 5
+SLICE = 256  # rows squared at a time, so that a large pool is never copied
 PRIORS = 10 ** torch.arange(2.5, -1.6, -0.5)  # precisions, for differences of about unit length
 LAPSES = torch.tensor([0.005, 0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8, 0.95])  # shares of votes cast carelessly
 USUAL_LAPSE = 0.04
@@ -110,7 +111,8 @@ def coordinates(difference: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 def feature_scale(difference: Tensor) -> Tensor:
     """Divisors that give every state about the same say, and a usual pair a difference of length one."""
-    power = torch.linalg.vector_norm(difference[:, :-1], dim=0).square() / len(difference)
+    squares = torch.stack([part.square().sum(0) for part in difference.split(SLICE)])
+    power = squares.sum(0)[:-1] / len(difference)
     usual = float(power.mean()) or 1.0
     spread = ((len(difference) * power + 3 * usual) / (len(difference) + 3)).sqrt()
     states = (spread + 0.1 * spread.median()) * len(spread) ** 0.5

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .base import disagreement
-from .fitting import Posterior, feature_scale
+from .fitting import SLICE, Posterior, feature_scale
 
 RANDOM_SHARE = 0.1  # of each batch, to calibrate on
 RANK = 128  # the pool's leading axes, in which the posterior is followed exactly
@@ -49,10 +49,10 @@ def most_informative(
     points: [pairs, rank]. noise: [pairs], an answer's variance. precision: [rank, rank], the posterior's.
     """
     root = torch.linalg.cholesky(precision.double()).inverse().float()
-    points = points @ root.T  # in these coordinates the posterior starts as the identity
-    covariance, moment = torch.eye(len(precision)), points.T @ points
-    variance = points.square().sum(1)
-    explained = (points @ moment).mul_(points).sum(1)  # the sum of squared covariances with every pair
+    columns = root @ points.T  # in these coordinates the posterior starts as the identity
+    covariance, moment = torch.eye(len(precision)), columns @ columns.T
+    variance = columns.square().sum(0)
+    explained = (moment @ columns).mul_(columns).sum(0)  # the sum of squared covariances with every pair
     closed = torch.zeros(len(points), dtype=torch.bool)
     closed[taken] = True
     picks: list[int] = []
@@ -60,9 +60,9 @@ def most_informative(
         pick = int((explained / (noise + variance)).masked_fill_(closed, -torch.inf).argmax())
         picks.append(pick)
         closed[pick] = True
-        step = covariance @ points[pick] / (noise[pick] + variance[pick]).sqrt()
+        step = covariance @ columns[:, pick] / (noise[pick] + variance[pick]).sqrt()
         pull = moment @ step
-        shared, crossed = torch.stack([step, covariance @ pull]) @ points.T
+        shared, crossed = torch.stack([step, covariance @ pull]) @ columns
         variance = (variance - shared**2).clamp_(min=0)
         explained += shared * (shared * (step @ pull) - 2 * crossed)
         covariance -= torch.outer(step, step)
@@ -85,7 +85,7 @@ def _measurements(
     What lies outside the axes counts as noise, so a pair that resembles no other is worth little.
     """
     points = rows @ (axes / scale[:, None])
-    whole = torch.cat([part.square() @ scale**-2 for part in rows.split(1024)])
+    whole = torch.cat([part.square() @ scale**-2 for part in rows.split(SLICE)])
     outside = (whole - points.square().sum(1)).clamp(min=0) / prior
     chance = torch.sigmoid(torch.zeros(len(rows)) if posterior is None else posterior.margins(rows))
     # An answer is worth p(1 - p) in theory. But people tie or guess on close calls, so those get no premium,
