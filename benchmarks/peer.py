@@ -31,9 +31,9 @@ def trl_python() -> Path:
     return folder / "bin/python"
 
 
-def _run(command: list[Any], log: Path) -> Outcome:
+def _run(command: list[Any], log: Path, **variables: str) -> Outcome:
     process = subprocess.Popen(
-        command, stdout=sys.stderr, env=os.environ | {"BENCHMARK_FOLDER": str(log.parent)}
+        command, stdout=sys.stderr, env=os.environ | {"BENCHMARK_FOLDER": str(log.parent), **variables}
     )
     _, status, usage = os.wait4(process.pid, 0)
     if status:
@@ -50,7 +50,10 @@ def run_ours(folder: Path, settings: dict[str, Any]) -> Outcome:
 def run_trl(folder: Path, job: dict[str, Any]) -> Outcome:
     folder.mkdir()
     (folder / "job.json").write_text(json.dumps(job))
-    return _run([trl_python(), HERE / "trl_ppo.py", folder], folder / "metrics.jsonl")
+    variables = {"HF_HUB_DISABLE_TELEMETRY": "1", "TRL_EXPERIMENTAL_SILENCE": "1"}
+    if job["precision"] == "autocast":
+        variables["ACCELERATE_MIXED_PRECISION"] = "bf16"  # trl's `bf16=True` does not turn it on for a CPU
+    return _run([trl_python(), HERE / "trl_ppo.py", folder], folder / "metrics.jsonl", **variables)
 
 
 def ceiling() -> float:

@@ -38,8 +38,8 @@ def prompts_for(arguments: argparse.Namespace, tokenizer: Any) -> list[Any]:
 def needed_gflop(model: Any, prompt_tokens: int, reply_tokens: float) -> float:
     """The weights' products, with each prompt's own tokens counted once a pass.
 
-    The trunk runs forward for the sampler, reference, reward and critic, and the vocabulary head for the first
-    two. Each epoch adds a forward and a backward pass (three forwards' worth) of two trunks and one head.
+    The trunk runs forward for the sampler, reference, reward and critic, and the vocabulary head for the
+    first two. Each epoch adds a forward and backward pass (three forwards' worth) of two trunks and a head.
     """
     head = model.get_input_embeddings().weight.numel()
     trunk = model.base_model.num_parameters(exclude_embeddings=True)
@@ -113,8 +113,9 @@ def main() -> None:
                 )
                 theirs = fmean(step["seconds"] for step in peer.steps)
                 print(
-                    f"trl, {precision}, micro-batches of {batch}: {theirs:.1f} s, {peer.peak_gb:.1f} GB; prefloop is "
-                    f"{theirs / seconds:.2f}× as fast in {ours.peak_gb / peer.peak_gb:.0%} of the memory",
+                    f"trl, {precision}, micro-batches of {batch}: {theirs:.1f} s, {peer.peak_gb:.1f} GB;",
+                    f"prefloop is {theirs / seconds:.2f}× as fast",
+                    f"in {ours.peak_gb / peer.peak_gb:.0%} of the memory",
                     flush=True,
                 )
 

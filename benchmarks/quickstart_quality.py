@@ -5,6 +5,7 @@ python benchmarks/quickstart_quality.py demo/policy OPENINGS
 
 import argparse
 import random
+from statistics import fmean
 
 import torch
 from sentiment import log_odds
@@ -59,9 +60,7 @@ def main() -> None:
 
     pairs = [pair for reply in replies for pair in zip(reply.split(), reply.split()[1:])]
     print(*(repr(f"{opening}|{reply}") for opening, reply in zip(openings[:10], replies)), sep="\n")
-    print(
-        f"{sum(positive) / len(positive):.1%} of {len(positive)} positive; {sum(divergence) / len(divergence):.1f} nats from the start"
-    )
+    print(f"{fmean(positive):.1%} of {len(positive)} positive; {fmean(divergence):.1f} nats from the start")
     print(f"{len(set(pairs)) / len(pairs):.0%} of word pairs are distinct")
 
 

@@ -1,27 +1,23 @@
 """trl's side of the PPO benchmarks. It runs in trl's own environment, on the job.json of the given folder."""
 
 import json
-import os
 import sys
 import time
 from pathlib import Path
 from typing import Any
 
-FOLDER = Path(sys.argv[1])
-JOB = json.loads((FOLDER / "job.json").read_text())
-os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "TRL_EXPERIMENTAL_SILENCE": "1"}
-if JOB["precision"] == "autocast":
-    os.environ["ACCELERATE_MIXED_PRECISION"] = "bf16"  # `bf16=True` does not turn it on for a CPU
-
-import torch  # noqa: E402
-from datasets import Dataset  # noqa: E402
+import torch
+from datasets import Dataset
 from transformers import (
     AutoModelForCausalLM,
     AutoModelForSequenceClassification,
     AutoTokenizer,
     TrainerCallback,
 )
-from trl.experimental.ppo import PPOConfig, PPOTrainer, ppo_trainer  # noqa: E402
+from trl.experimental.ppo import PPOConfig, PPOTrainer, ppo_trainer
+
+FOLDER = Path(sys.argv[1])
+JOB = json.loads((FOLDER / "job.json").read_text())
 
 
 class Clock(TrainerCallback):

@@ -20,6 +20,9 @@ reward:
 
 ppo:
   steps: 14
+  lora: {}
+  learning_rate: 6.0e-4
+  critic_warmup: 0
   checkpoints: 2
 
 evaluate:

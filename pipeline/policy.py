@@ -44,14 +44,15 @@ class Speech:
     def sampling(self) -> Sampling:
         return Sampling(self.settings.max_new_tokens, self.settings.temperature, self.tokens.stops)
 
+    @property
+    def prompt_limit(self) -> int:
+        return min(self.settings.max_prompt_tokens, self.tokens.context - self.settings.max_new_tokens)
+
     def encode(self, prompts: Sequence[Prompt]) -> list[Ids]:
-        limit = min(self.settings.max_prompt_tokens, self.tokens.context - self.settings.max_new_tokens)
-        encoded = [self.tokens.prompt(prompt, limit) for prompt in prompts]
+        encoded = [self.tokens.prompt(prompt, self.prompt_limit) for prompt in prompts]
         if cut := sum(was_cut for _, was_cut in encoded):
-            self._say_once(
-                "prompts",
-                f"{cut} of {len(prompts)} prompts lost their start, to fit {limit} tokens (policy.max_prompt_tokens)",
-            )
+            cause = f"to fit {self.prompt_limit} tokens (policy.max_prompt_tokens)"
+            self._say_once("prompts", f"{cut} of {len(prompts)} prompts lost their start, {cause}")
         return [ids for ids, _ in encoded]
 
     def texts(self, prompts: Sequence[Prompt], samples: Sequence[Sample]) -> list[str]:

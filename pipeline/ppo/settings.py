@@ -20,7 +20,7 @@ class PPOSettings(Settings):
     minibatches: int = Field(2, ge=1)
     """Optimiser steps in each pass."""
     learning_rate: float | None = Field(None, gt=0)
-    """null is 0.02 ÷ the model's width, at most 1e-4, and ten times that with LoRA."""
+    """null is 30 ÷ the square of the model's width, at most 1e-4, and ten times that with LoRA."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """The last two bring the learning rate down to zero at the end of each round."""
     warmup_steps: int = Field(0, ge=0)

@@ -61,7 +61,7 @@ class Trainer:
 
     def _learner(self, agent: Agent) -> Learner:
         width, settings = agent.model.config.get_text_config().hidden_size, self.settings
-        rate = settings.learning_rate or min(0.02 / width, 1e-4) * (10 if settings.lora else 1)
+        rate = settings.learning_rate or min(30 / width**2, 1e-4) * (10 if settings.lora else 1)
         groups = [([weight for weight in agent.model.parameters() if weight.requires_grad], rate)]
         if agent.value_head is not None:
             groups.append((list(agent.value_head.parameters()), 1 / width))

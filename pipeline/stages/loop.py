@@ -8,6 +8,7 @@ from ...reward_model.sources import reward_fingerprint
 from ...runtime.hub import locate
 from ..config import Config
 from ..labelling.collect import needs_scorer
+from ..reports.run import write_report
 from .context import Run
 from .evaluate import evaluate
 from .export import export_policy
@@ -119,7 +120,8 @@ def _ppo(run: Run) -> None:
         trained |= ppo(run, round)
     if (latest := run.latest(last + 1)) and (trained or not run.record("evaluate")):
         export_policy(run, latest, run.start)
-        run.result(f"policy: {run.folder.policy}")
+        run.ranks.on_main(lambda: write_report(run.folder))
+        run.result(f"policy: {run.folder.policy}\nreport: {run.folder.report}")
 
 
 def _evaluate(run: Run) -> None:

@@ -121,6 +121,7 @@ def _forget_beyond(run: Run, round: int, step: int) -> None:
             if (number, kept) > (round, step):
                 remove(folder.checkpoint(number, kept))
     folder.note("evaluate", None, None)
+    remove(folder.evaluation)
     folder.drop_metrics(lambda row: row["stage"] == "ppo" and (row["round"], row["step"]) > (round, step))
 
 

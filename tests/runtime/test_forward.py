@@ -15,7 +15,7 @@ from prefloop.runtime.vocabulary import Vocabulary, check_head
 
 
 def spans():
-    """Prompts of 1 and 20 tokens, shared prompts, a repeat, a prefix of another, and one long enough to split."""
+    """Prompts of 1 and 20 tokens, shared ones, a repeat, a prefix of another, and a long one."""
     chance = random.Random(0)
 
     def words(count):
