@@ -31,7 +31,7 @@ class DataSettings(Settings):
     pairs: str | None = None
     """Unlabelled pairs of your own to choose queries from. null samples them from the policy."""
     columns: dict[str, str] = Field(default_factory=dict)
-    """Our field names and your columns, for a layout that is not recognised: {prompt: question}."""
+    """Such as {prompt: task}, for a layout of preferences or pairs (else prompts) that is not recognised."""
     holdout: float = Field(0.1, ge=0, lt=1)
     """The share of prompts that nothing is trained on, for honest figures."""
     chat: ChatSettings = ChatSettings()
@@ -40,6 +40,8 @@ class DataSettings(Settings):
 class SFTSettings(Settings):
     data: str | None = None
     """Demonstrations, or `preferred` for the winners of data.preferences. null skips the stage."""
+    columns: dict[str, str] = Field(default_factory=dict)
+    """As data.columns, for the file of demonstrations."""
     epochs: float = Field(1.0, gt=0)
     learning_rate: float = Field(2e-5, gt=0)
     batch_size: int = Field(16, ge=1)

@@ -4,6 +4,7 @@ Every other layer sees one row of tokens without padding. Here alone are the tok
 sequences, in blocks of like sizes, so that the cost follows each sequence's length and not the row's.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -35,6 +36,10 @@ class Layer:
     scale: float | None
     window: int | None
     softcap: float | None
+
+
+Recorder = Callable[[Layer, Tensor, Tensor], None]
+"""Is shown each layer's keys and values."""
 
 
 class Layout(Protocol):
@@ -107,7 +112,8 @@ def _group(runs: list[_Run], slack: int) -> list[list[_Run]]:
 
 
 class PackedLayout:
-    def __init__(self, packed: Packed, device: torch.device) -> None:
+    def __init__(self, packed: Packed, device: torch.device, record: Recorder | None = None) -> None:
+        self.record = record
         self.blocks: list[Block] = []
         queries, keys = [], []
         for runs in _group(_runs(packed), slack=2048 if device.type == "cpu" else 1 << 20):
@@ -125,6 +131,8 @@ class PackedLayout:
         self.restore = torch.as_tensor(np.unique(all_queries, return_index=True)[1], device=device)
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if self.record:
+            self.record(layer, key, value)
         shapes = [block.distance.shape for block in self.blocks]
         queries = query.index_select(0, self.queries).split([rows * length for rows, length, _ in shapes])
 

@@ -45,7 +45,7 @@ class _OwnCache:
         self.model = model
         self.lengths = compute.tensor([len(ids) for ids in prompts])
         self.column = max(map(len, prompts))
-        self.shape = (model.config.num_hidden_layers, 2, len(prompts), self.column + new_tokens)
+        self.shape = (model.config.num_hidden_layers, len(prompts), self.column + new_tokens)
         self.cache = torch.empty(0)  # [layers, keys and values, rows, columns, key heads, size]
         states: dict[int, Tensor] = {}
         for batch in batches(model, prompts, compute):
@@ -60,20 +60,16 @@ class _OwnCache:
         to_columns = compute.tensor(
             np.concatenate([self.column + np.arange(-len(ids), 0) for ids in prompts])
         )
-        owner = self
 
-        class Recording(PackedLayout):
-            def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-                if not owner.cache.numel():
-                    layers, two, count, columns = owner.shape
-                    owner.cache = key.new_zeros(
-                        layers, two, count, key.shape[1], columns, key.shape[2]
-                    ).transpose(3, 4)
-                owner.cache[layer.index, :, to_rows, to_columns] = torch.stack([key[slots], value[slots]])
-                return super().attend(layer, query, key, value)
+        def record(layer: Layer, key: Tensor, value: Tensor) -> None:
+            if not self.cache.numel():
+                layers, count, columns = self.shape
+                _, heads, size = key.shape
+                self.cache = key.new_zeros(layers, 2, count, heads, columns, size).transpose(3, 4)
+            self.cache[layer.index, :, to_rows, to_columns] = torch.stack([key[slots], value[slots]])
 
         ids, positions = compute.tensor(packed.ids), compute.tensor(packed.positions)
-        output = run_packed(self.model, ids, positions, Recording(packed, compute.device))
+        output = run_packed(self.model, ids, positions, PackedLayout(packed, compute.device, record))
         return output.last_hidden_state[0, [int(row[-1]) for row in packed.slots]]
 
     def keep(self, rows: Tensor) -> None:

@@ -33,6 +33,7 @@ class Learner:
             fused=True,
         )
         self.module = ranks.accelerator.prepare_model(module, device_placement=False)
+        ranks.accelerator.free_memory()  # or accelerate holds on to every round's models
 
     def backward(self, micro_batches: Sequence[Any]) -> None:
         """Leaves the whole batch's gradient on every rank. Each rank needs at least one micro-batch."""

@@ -61,6 +61,8 @@ def _load_whole(kind: Any, files: ModelFiles, name: str, supplied: dict[str, Ten
     missing = [key for key in info["missing_keys"] if key not in supplied and not key.startswith("pooler.")]
     if missing:
         raise UserError(f"{name} is not a trained {type(model).__name__}: it has no {min(missing)}")
+    if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
+        model.set_attn_implementation("eager")  # the default kernel leaves the cap out
     return model
 
 
@@ -80,8 +82,6 @@ def prepare(model: PreTrainedModel, compute: Compute) -> None:
     model.eval()
     if can_pack(model.config):
         model.set_attn_implementation(PACKED)
-    elif getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
-        model.set_attn_implementation("eager")  # the default kernel leaves the cap out
     for parent in model.base_model.modules():
         for name, child in parent.named_children():
             if isinstance(child, NewGELUActivation):

@@ -29,9 +29,7 @@ class Ranks:
             raise UserError("sharded training (FSDP, DeepSpeed) is not supported: launch with plain DDP")
         if missing := set(trackers) - set(map(str, get_available_trackers())):
             raise UserError(f"compute.trackers: {missing.pop()} is unknown to accelerate, or not installed")
-        ddp = DistributedDataParallelKwargs(
-            broadcast_buffers=False, gradient_as_bucket_view=True, find_unused_parameters=True
-        )
+        ddp = DistributedDataParallelKwargs(gradient_as_bucket_view=True, find_unused_parameters=True)
         self.accelerator = Accelerator(
             cpu=not torch.accelerator.is_available(),
             mixed_precision="no",  # `Compute` casts, so that sampling and training agree

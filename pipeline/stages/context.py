@@ -106,7 +106,7 @@ class Run:
         """All that decides which replies the starting model gives to which prompts."""
         config, data = self.config, self.config.data
         start = self.origin.fingerprint, self.record("sft").get("key") if config.sft.data else None
-        prompts = source_digest(self._prompts_source), data.columns, data.holdout
+        prompts = source_digest(self._prompts_source), self._prompts_columns, data.holdout
         return digest(
             start, prompts, config.policy.model_dump(exclude={"model"}), data.chat.model_dump(), config.seed
         )
@@ -128,7 +128,13 @@ class Run:
 
     @cached_property
     def _prompts(self) -> list[Prompt]:
-        return self.ranks.on_main(lambda: read_prompts(self._prompts_source, self.config.data.columns))
+        return self.ranks.on_main(lambda: read_prompts(self._prompts_source, self._prompts_columns))
+
+    @property
+    def _prompts_columns(self) -> dict[str, str]:
+        """Beside a file of pairs, the column mapping is about that file."""
+        data = self.config.data
+        return {} if data.prompts and (data.preferences or data.pairs) else data.columns
 
     @property
     def _prompts_source(self) -> str:

@@ -42,8 +42,8 @@ def sft(run: Run) -> None:
 def _key(run: Run) -> str:
     """Sampling settings count only where they cut prompts, so changing them seldom costs a new training."""
     config, data = run.config, run.config.data
-    source = source_digest(_source(run)), config.sft.data == PREFERRED, data.columns, data.holdout
-    settings = config.sft.model_dump(exclude={"data"}), data.chat.model_dump(), _prompt_limit(run)
+    source = source_digest(_source(run)), config.sft.data == PREFERRED, _columns(run), data.holdout
+    settings = config.sft.model_dump(exclude={"data"}), data.chat.model_dump(), run.speech.prompt_limit
     return digest(run.origin.fingerprint, source, settings, config.seed)
 
 
@@ -54,9 +54,8 @@ def _source(run: Run) -> str:
     return bundled_file(source)
 
 
-def _prompt_limit(run: Run) -> int:
-    policy = run.config.policy
-    return min(policy.max_prompt_tokens, run.speech.tokens.context - policy.max_new_tokens)
+def _columns(run: Run) -> dict[str, str]:
+    return run.config.data.columns if run.config.sft.data == PREFERRED else run.config.sft.columns
 
 
 def winners(votes: Sequence[Vote]) -> list[Demonstration]:
@@ -74,7 +73,7 @@ def winners(votes: Sequence[Vote]) -> list[Demonstration]:
 
 
 def _demonstrations(run: Run) -> list[Demonstration]:
-    source, columns = _source(run), run.config.data.columns
+    source, columns = _source(run), _columns(run)
     if run.config.sft.data != PREFERRED:
         found = read_demonstrations(source, columns)
     elif not (found := winners(read_votes(source, columns))):
@@ -90,7 +89,11 @@ def _demonstrations(run: Run) -> list[Demonstration]:
 
 def _encode(run: Run, demonstrations: Sequence[Demonstration]) -> list[Encoded]:
     """Prompts are cut as they are for sampling. A long reply loses its end, and with it its end token."""
-    tokens, prompt_limit, reply_limit = run.speech.tokens, _prompt_limit(run), run.config.sft.max_reply_tokens
+    tokens, prompt_limit, reply_limit = (
+        run.speech.tokens,
+        run.speech.prompt_limit,
+        run.config.sft.max_reply_tokens,
+    )
     examples, cut = [], Counter[str]()
     for shown in demonstrations:
         prompt, prompt_cut = tokens.prompt(shown.prompt, prompt_limit)
@@ -120,8 +123,6 @@ def _train(run: Run, examples: Sequence[Encoded]) -> list[float]:
     from .sft_trainer import Imitation
 
     model = load_language_model(run.origin)
-    if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
-        model.set_attn_implementation("eager")  # the default kernel leaves the cap out
     steps, losses = _steps(len(examples), run.config.sft, run.config.seed), []
 
     def report(metrics: dict[str, float]) -> None:
