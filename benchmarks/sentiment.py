@@ -26,11 +26,11 @@ def log_odds(prompts: list[str], responses: list[str]) -> torch.Tensor:
 
 
 def score(prompts: list[str], responses: list[str]) -> list[float]:
-    """The chance that each text is positive. The goal is met when the last WINDOW batches average GOAL."""
+    """The goal is met when the last WINDOW batches are GOAL positive on average."""
     if len(shares) >= WINDOW and sum(shares[-WINDOW:]) / WINDOW >= GOAL:
         (Path(os.environ["BENCHMARK_FOLDER"]) / "reached").touch()
         raise SystemExit
-    chances = log_odds(prompts, responses).sigmoid()
+    scores = log_odds(prompts, responses)
     if len(prompts) == BATCH:
-        shares.append(float((chances > 0.5).float().mean()))
-    return chances.tolist()
+        shares.append(float((scores > 0).float().mean()))
+    return scores.tolist()

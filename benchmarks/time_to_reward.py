@@ -62,7 +62,7 @@ def main() -> None:
             "pad_token": "Ā",
             "precision": "autocast" if Compute.detect().dtype == torch.bfloat16 else "fp32",
         }
-        config = {"total_episodes": BATCH * MOST_STEPS, "response_length": NEW_TOKENS, "kl_coef": 0.02}
+        config = {"total_episodes": BATCH * MOST_STEPS, "response_length": NEW_TOKENS}
         config |= {
             "per_device_train_batch_size": BATCH // 2,
             "gradient_accumulation_steps": 2,

@@ -9,6 +9,7 @@ policy:
 data:
   prompts: bundled:review-openings.jsonl
 
+# 2 × 160 comparisons to learn from, and 80 labels to pick and check the result.
 labelling:
   labeller: distilbert/distilbert-base-uncased-finetuned-sst-2-english
   rounds: 2
@@ -19,13 +20,14 @@ reward:
   backbone: intfloat/e5-small-v2
 
 ppo:
-  steps: 14
+  steps: 17
   lora: {}
-  learning_rate: 6.0e-4
+  learning_rate: 4.0e-4
+  kl_coef: 0.11
   critic_warmup: 0
-  checkpoints: 2
+  unfinished_penalty: -1.5  # a review should go on, and not stop at its first word of praise
+  checkpoints: 1
 
 evaluate:
   budget: 80
   samples: 128
-  max_kl: 11

@@ -25,7 +25,7 @@ class PolicySettings(Settings):
 
 class DataSettings(Settings):
     prompts: str | None = None
-    """The prompts to sample replies for. null takes those of data.preferences."""
+    """The prompts to sample replies for. null takes those of data.preferences or data.pairs."""
     preferences: str | None = None
     """Votes that you already have."""
     pairs: str | None = None

@@ -123,7 +123,7 @@ class Gauges:
         prompts, texts = [self.prompts[place] for place, _ in replies], [text for _, text in replies]
         columns: dict[str, list[float]] = {}
         for name, model in self._models.items():
-            members = model.members(prompts, texts)
+            members = model.paid(prompts, texts)
             columns[name] = members.mean(1).tolist()
             if name == "reward" and members.shape[1] > 1:
                 columns["disagreement"] = disagreement(members).tolist()

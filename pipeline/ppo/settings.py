@@ -28,7 +28,7 @@ class PPOSettings(Settings):
     lora: LoraSettings | None = None
     """null tunes in full. {} takes the usual adapter, and {rank: 8} changes it."""
 
-    kl_coef: float = Field(0.1, ge=0)
+    kl_coef: float = Field(0.05, ge=0)
     """β, the reward that a nat of divergence from the starting model costs."""
     kl_target: float | None = Field(None, gt=0)
     """Nats a reply. If set, β adapts to hold the divergence there."""
@@ -60,8 +60,8 @@ class PPOSettings(Settings):
     """Rescales the reward to mean 0 and deviation 1 on the starting model's replies."""
     reward_clip: float | None = Field(10.0, gt=0)
     """The limit of a normalised reward, either side of zero."""
-    unfinished_penalty: float = Field(0.0, ge=0)
-    """Taken from the reward of a reply that reaches policy.max_new_tokens."""
+    unfinished_penalty: float = 0.0
+    """Taken from the reward of a reply that reaches policy.max_new_tokens. Below 0, it favours going on."""
 
     checkpoints: int = Field(4, ge=1)
     """Policies kept from each round, evenly spaced, as candidates for `evaluate`."""

@@ -138,7 +138,7 @@ class Run:
 
     @property
     def _prompts_source(self) -> str:
-        source = self.config.data.prompts or self.config.data.preferences
+        source = self.config.data.prompts or self.config.data.preferences or self.config.data.pairs
         if source is None:
             raise UserError("there are no prompts to sample replies for: set data.prompts")
         return bundled_file(source)

@@ -102,7 +102,7 @@ def _reward(run: Run) -> None:
     round = _round(run)
     reward(run, round, every_vote=True)
     publish(run, round)
-    run.result(f"reward model: {run.folder.reward_model}")
+    run.result(f"reward model: {run.folder.reward_model}\nreport: {run.folder.reward_model / 'report.html'}")
 
 
 def _ppo(run: Run) -> None:
