@@ -23,7 +23,7 @@ ppo:
   steps: 17
   lora: {}
   learning_rate: 4.0e-4
-  kl_coef: 0.11
+  kl_coef: 0.12
   critic_warmup: 0
   unfinished_penalty: -1.5  # a review should go on, and not stop at its first word of praise
   checkpoints: 1

@@ -90,6 +90,10 @@ class Tokens:
 
     def whole(self, prompt: Prompt, reply: Content) -> Encoded:
         """Prompt and reply as one text, which is how classifiers from other tools were trained."""
+        if isinstance(reply, str) and not self._is_chat(prompt) and self.tokenizer.sep_token is not None:
+            # For an encoder, a reply that starts as an answer does must not run into the prompt's last word.
+            answers = (reply[:1].isupper() or reply[:1].isdigit()) and prompt.content[-1:] != " "
+            reply = " " * answers + reply
         ids = self._frame(self._render(prompt, reply)) + ([] if self.templated else self._closing)
         return Encoded([], self._keep_end(ids, self.context), len(ids) > self.context)
 

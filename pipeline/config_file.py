@@ -141,7 +141,7 @@ def _explain(error: ErrorDetails) -> str:
 
 
 def dump_config(config: Config) -> str:
-    return yaml.safe_dump(config.model_dump(), sort_keys=False, allow_unicode=True)
+    return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
 
 
 def commented(settings: BaseModel, indent: str = "") -> str:

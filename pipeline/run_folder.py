@@ -92,6 +92,18 @@ class RunFolder:
         finally:
             lock.release()
 
+    @contextmanager
+    def configured(self, config: str) -> Iterator[None]:
+        """Saves the config. A command that is refused before it changes anything leaves the old one."""
+        old, records = self.config.read_text("utf-8") if self.config.exists() else config, self.records()
+        write_text(self.config, config)
+        try:
+            yield
+        except UserError:
+            if self.records() == records:
+                write_text(self.config, old)
+            raise
+
     def is_locked(self) -> bool:
         try:
             with self.locked():

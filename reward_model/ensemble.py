@@ -9,8 +9,8 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from ..data.errors import UserError
-from ..data.files import read_versioned, write_json
-from ..data.records import Content, Pair, Prompt, Vote
+from ..data.files import content_hash, read_versioned, write_json
+from ..data.records import Content, Pair, Prompt, Vote, digest
 from ..data.settings import ChatSettings
 from ..data.tokens import Encoded
 from ..runtime.compute import Compute
@@ -70,6 +70,10 @@ class RewardEnsemble(RewardModel):
     def load(cls, folder: str | Path, compute: Compute | None = None) -> "RewardEnsemble":
         manifest = read_versioned(Path(folder) / MANIFEST, FORMAT)
         name, fingerprint = manifest["backbone"]["name"], manifest["backbone"]["fingerprint"]
+        if Path(name).is_absolute() and not Path(name).is_dir():
+            raise UserError(
+                f"{folder} was fitted on {name}, which is gone; run the reward stage on its new path"
+            )
         files = locate(name)
         if files.revision not in (None, fingerprint):
             files = locate(name, revision=fingerprint)
@@ -78,6 +82,13 @@ class RewardEnsemble(RewardModel):
         settings, chat = RewardSettings(**manifest["settings"]), ChatSettings(**manifest["chat"])
         backbone = Backbone(files, settings, chat, compute or Compute.detect())
         return cls(backbone, Heads(**load_file(Path(folder) / WEIGHTS)))
+
+
+def ensemble_fingerprint(folder: Path) -> str:
+    """Where the backbone lies is no part of it."""
+    manifest = read_versioned(folder / MANIFEST, FORMAT)
+    reading = manifest["backbone"]["fingerprint"], manifest["settings"] | {"backbone": None}, manifest["chat"]
+    return digest(reading, content_hash([folder / WEIGHTS]))
 
 
 def encode_votes(backbone: Backbone, votes: Sequence[Vote]) -> list[Encoded]:

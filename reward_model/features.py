@@ -19,7 +19,7 @@ from ..data.tokens import Encoded
 from ..runtime.compute import Compute
 from ..runtime.forward import hidden_states, over_batches
 from ..runtime.hub import ModelFiles
-from ..runtime.models import load_frozen, load_tokens
+from ..runtime.models import load_frozen, load_tokens, suited
 from ..runtime.ranks import Ranks
 from .base import once_each
 from .settings import RewardSettings
@@ -29,7 +29,7 @@ class Backbone:
     def __init__(
         self, files: ModelFiles, settings: RewardSettings, chat: ChatSettings, compute: Compute
     ) -> None:
-        self.files, self.settings, self.compute = files, settings, compute
+        self.files, self.settings, self.compute = files, settings, suited(compute, files)
         self.tokens = load_tokens(files, chat)
 
     @cached_property

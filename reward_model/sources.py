@@ -22,9 +22,9 @@ from ..data.settings import ChatSettings
 from ..runtime.compute import Compute
 from ..runtime.forward import hidden_states, over_batches, padded
 from ..runtime.hub import locate
-from ..runtime.models import load_frozen, load_tokens
+from ..runtime.models import load_frozen, load_tokens, suited
 from .base import RewardModel, once_each
-from .ensemble import MANIFEST, WEIGHTS, RewardEnsemble
+from .ensemble import MANIFEST, RewardEnsemble, ensemble_fingerprint
 
 FUNCTION = re.compile(r"(.+\.py|[\w.]+):(\w+)")
 
@@ -46,7 +46,7 @@ def reward_fingerprint(name: str) -> str:
     if match := FUNCTION.fullmatch(name):
         return digest(match[2], content_hash([_source_file(match[1])]))
     if folder := _ensemble_folder(name):
-        return content_hash([folder / MANIFEST, folder / WEIGHTS])
+        return ensemble_fingerprint(folder)
     model, _, label = name.partition("#")
     return digest(locate(model).fingerprint, label.lower())
 
@@ -63,8 +63,9 @@ class Classifier(RewardModel):
     def __init__(self, name: str, compute: Compute) -> None:
         model, _, label = name.partition("#")
         files = locate(model)
-        self.compute, self.tokens = compute, load_tokens(files, ChatSettings())
-        self.model = load_frozen(AutoModelForSequenceClassification, files, compute)
+        self.compute, self.tokens = suited(compute, files), load_tokens(files, ChatSettings())
+        self.model = load_frozen(AutoModelForSequenceClassification, files, self.compute)
+        _answer_in_fp32([layer for layer in self.model.modules() if isinstance(layer, torch.nn.Linear)][-1])
         self.good = _good_label(model, label, self.model.config.id2label or {})
 
     def members(self, prompts: Sequence[Prompt], replies: Sequence[Content]) -> Tensor:
@@ -91,6 +92,17 @@ class Classifier(RewardModel):
             )
         with self.compute.autocast():
             return self.model(**padded(self.model, sequences, self.compute)).logits
+
+
+def _answer_in_fp32(layer: torch.nn.Linear) -> None:
+    """Scores rounded to bf16 would tie where a classifier is sure of both replies."""
+    plain = layer.float().forward
+
+    def forward(rows: Tensor) -> Tensor:
+        with torch.autocast(rows.device.type, enabled=False):
+            return plain(rows.float())
+
+    vars(layer)["forward"] = forward
 
 
 def _good_label(model: str, asked: str, labels: dict[Any, str]) -> int:

@@ -34,7 +34,7 @@ class Compute:
         if precision == "bf16" and device.type not in ("cpu", "cuda"):
             raise UserError(f"compute.precision=bf16 is not supported on {device.type}")
         bf16 = precision == "bf16" or (precision == "auto" and has_bf16(device))
-        budget = batch_tokens or (768 if device.type == "cpu" else 4096)
+        budget = batch_tokens or (4096 if device.type != "cpu" else 1536 if bf16 else 768)
         return cls(device, torch.bfloat16 if bf16 else torch.float32, budget)
 
     def autocast(self) -> torch.autocast:

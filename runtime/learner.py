@@ -37,11 +37,12 @@ class Learner:
 
     def backward(self, micro_batches: Sequence[Any]) -> None:
         """Leaves the whole batch's gradient on every rank. Each rank needs at least one micro-batch."""
-        for index, batch in enumerate(micro_batches, start=1):
-            with (
-                nullcontext() if index == len(micro_batches) else self.ranks.accelerator.no_sync(self.module)
-            ):
-                (self.module(batch) * self.ranks.size).backward()  # ranks' gradients are averaged
+        accelerator = self.ranks.accelerator
+        # autocast keeps its bf16 copies of the weights until the outermost region ends, even a disabled one.
+        with torch.autocast(accelerator.device.type, enabled=False):
+            for index, batch in enumerate(micro_batches, start=1):
+                with nullcontext() if index == len(micro_batches) else accelerator.no_sync(self.module):
+                    (self.module(batch) * self.ranks.size).backward()  # ranks' gradients are averaged
 
     def step(self, rate_scale: float = 1.0) -> float:
         """Applies the gradient and frees it. Returns the first group's gradient norm before clipping."""

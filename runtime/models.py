@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from .compute import Compute
 from .hub import ModelFiles, locate
 from .settings import LoraSettings
 
+COUNT_FROM_TWO = ("roberta", "xlm-roberta", "camembert", "mpnet", "longformer")  # their positions do
 CLASSIFIER_HEADS = ("score.weight", "classifier.weight", "classifier.out_proj.weight")
 
 logging.set_verbosity_error()
@@ -38,10 +40,12 @@ def load_model(kind: Any, files: ModelFiles, base: ModelFiles | None = None) -> 
 
     stored = load_file(files.folder / "adapter_model.safetensors")
     supplied = {key.removeprefix("base_model.model."): value for key, value in stored.items()}
-    model = _load_whole(kind, base or locate(files.adapted), files.name, supplied)
-    layers = dict(model.named_modules())
-    if stray := [key for key in supplied if ".lora_" in key and key.partition(".lora_")[0] not in layers]:
-        raise UserError(f"{files.name} is no adapter for a {type(model).__name__}, which has no {stray[0]}")
+    base = base or locate(files.adapted)
+    model = load_model(kind, base) if base.adapted else _load_whole(kind, base, files.name, supplied)
+    layers, stored_lora = dict(model.named_modules()), [key for key in supplied if ".lora_" in key]
+    adapted_layers = {key.partition(".lora_")[0].replace(".base_layer", "") for key in stored_lora}
+    if stray := adapted_layers - layers.keys():
+        raise UserError(f"{files.name} is no adapter for a {type(model).__name__}, which has no {min(stray)}")
     adapted: Any = PeftModel.from_pretrained(model, files.folder, torch_device="cpu")
     return adapted.merge_and_unload().requires_grad_(True)
 
@@ -86,9 +90,19 @@ def prepare(model: PreTrainedModel, compute: Compute) -> None:
         for name, child in parent.named_children():
             if isinstance(child, NewGELUActivation):
                 setattr(parent, name, nn.GELU(approximate="tanh"))  # the same function in one kernel
+            elif hasattr(child, "cast_input_dtype_enabled"):
+                vars(child)["cast_input_dtype_enabled"] = False  # LoRA would cast up what autocast casts down
             elif isinstance(child, nn.Linear | Conv1D) and not child.weight.requires_grad:
                 child.to(compute.dtype)  # what autocast would otherwise do on every call
     nn.Module.to(model, compute.device)
+
+
+def suited(compute: Compute, files: ModelFiles) -> Compute:
+    """The first DeBERTa fills its masks with a number that bf16 cannot hold."""
+    whole = locate(files.adapted) if files.adapted else files
+    with _loading(whole):
+        fp32_only = json.loads((whole.folder / "config.json").read_bytes()).get("model_type") == "deberta"
+    return replace(compute, dtype=torch.float32) if fp32_only else compute
 
 
 def load_frozen(
@@ -153,4 +167,5 @@ def load_tokens(files: ModelFiles, chat: ChatSettings, stop_tokens: Sequence[str
             raise UserError(f"policy.stop_tokens: {token!r} is {len(ids)} tokens of {files.name}, not one")
         stops += ids
     positions = getattr(config, "max_position_embeddings", None) or 1 << 20
+    positions -= 2 * (config.model_type in COUNT_FROM_TWO)
     return Tokens(tokenizer, chat, min(positions, tokenizer.model_max_length), stops)

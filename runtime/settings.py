@@ -13,7 +13,7 @@ class ComputeSettings(Settings):
     precision: Precision = "auto"
     """auto computes in bf16 where the hardware has it. Trained weights are always fp32."""
     batch_tokens: int | None = Field(None, ge=1)
-    """Tokens in one forward pass. Lower it to save memory. null is 768 on a CPU and 4,096 on a GPU."""
+    """Tokens in one forward pass. Lower it to save memory. null is 768 on a CPU (bf16: 1,536), else 4,096."""
     threads: int | None = Field(None, ge=1)
     """CPU threads of each process. null shares out the cores."""
     trackers: list[str] = Field(default_factory=list)

@@ -85,6 +85,9 @@ class _Loss(torch.autograd.Function):
         by_hidden = torch.empty_like(hidden)
         by_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         by_bias = torch.zeros_like(bias) if bias is not None and ctx.needs_input_grad[2] else None
+        # A bf16 product cannot add to an fp32 sum in place, so there it is taken once, at the end.
+        gathers = by_weight is not None and dtype != by_weight.dtype
+        gathered = hidden.new_empty(len(tokens), len(weight), dtype=dtype) if gathers else None
         for part in vocabulary.chunks(len(tokens)):
             logits, chosen = vocabulary.logits(hidden[part]), tokens[part, None]
             cap_slope = (
@@ -102,10 +105,14 @@ class _Loss(torch.autograd.Function):
             by_logits = log_probs.exp_().mul_(-slope).scatter_add_(1, chosen, slope)
             by_logits = (by_logits if cap_slope is None else by_logits.mul_(cap_slope)).to(dtype)
             by_hidden[part] = by_logits @ vocabulary.weight
-            if by_weight is not None:
-                _accumulate(by_weight, by_logits.T, hidden[part].to(dtype), first=part.start == 0)
+            if gathered is not None:
+                gathered[part] = by_logits
+            elif by_weight is not None:
+                by_weight.addmm_(by_logits.T, hidden[part], beta=int(part.start > 0))
             if by_bias is not None:
                 by_bias += by_logits.sum(0)
+        if by_weight is not None and gathered is not None:
+            by_weight.copy_(gathered.T @ hidden.to(dtype))
         ctx.gradients = (by_hidden, by_weight, by_bias)
         return total
 
@@ -113,15 +120,6 @@ class _Loss(torch.autograd.Function):
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
         return (*(None if part is None else part.mul_(upstream[0]) for part in gradients), None, None, None)
-
-
-def _accumulate(total: Tensor, left: Tensor, right: Tensor, first: bool) -> None:
-    if left.dtype == total.dtype:
-        total.addmm_(left, right, beta=0 if first else 1)
-    elif first:
-        total.copy_(left @ right)
-    else:
-        total += left @ right
 
 
 @torch.no_grad()

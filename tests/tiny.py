@@ -28,6 +28,8 @@ EXTRA = {
     "gpt2": {},
     "gpt_neox": {},
     "bert": {},
+    "roberta": {},
+    "deberta": {},
     "mistral": {**GROUPED, "sliding_window": 4},
     "qwen2": {**GROUPED, "use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1},
     "qwen3": {**GROUPED, "use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1},

@@ -65,7 +65,7 @@ class Agent(nn.Module):
     ) -> None:
         super().__init__()
         self.model, self.acts, self.settings, self.compute = model, acts, settings, compute
-        width = model.config.get_text_config().hidden_size
+        width = model.get_input_embeddings().get_parameter("weight").shape[1]
         self.value_head = ValueHead(width).to(compute.device) if judges else None
 
     def forward(self, batch: MicroBatch) -> Tensor:

@@ -42,11 +42,11 @@ def load_networks(
     start: ModelFiles, latest: ModelFiles | None, settings: PPOSettings, compute: Compute, seed: int
 ) -> Networks:
     """`latest` is the policy that an earlier round left."""
-    torch.manual_seed(seed)
     lora, separate = settings.lora, settings.critic == "separate"
 
     def trainable(files: ModelFiles | None) -> tuple[PreTrainedModel, Any | None]:
         model = load_language_model(start if lora or files is None else files)
+        torch.manual_seed(seed)
         adapter = add_lora(model, lora, files) if lora else None
         prepare(model, compute)
         if settings.activation_checkpointing:

@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import TypeVar
 
 from ...data.errors import UserError
-from ...data.files import write_text
 from ...data.reading import read_prompts, source_digest
 from ...data.records import Prompt, digest
 from ...data.store import Store
@@ -43,7 +42,7 @@ class Run:
             def begin() -> None:
                 self.folder.create()
                 stack.enter_context(self.folder.locked())
-                write_text(self.folder.config, dump_config(self.config))
+                stack.enter_context(self.folder.configured(dump_config(self.config)))
                 self.folder.drop_metrics(lambda _: False)  # mends a last line that a crash cut off
                 stack.enter_context(self.ranks.tracking())
 

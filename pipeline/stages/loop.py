@@ -36,17 +36,17 @@ def _run(run: Run) -> None:
         if config.labelling.labeller:
             query(run, round)
             label(run, round)
-        if (
-            config.labelling.labeller
-            or config.data.preferences
-            or not (config.ppo.reward_model or config.ppo.steps == 0)
-        ):
+        if _names_votes(config) or (config.ppo.steps and not config.ppo.reward_model):
             reward(run, round, every_vote=round == rounds)
             if round == rounds or not run.record("reward", round + 1):
                 publish(run, round)
         ppo(run, round)
     if config.ppo.steps or config.evaluate.candidates:
         evaluate(run)
+
+
+def _names_votes(config: Config) -> bool:
+    return bool(config.labelling.labeller or config.data.preferences)
 
 
 def _check_names(run: Run) -> None:
@@ -106,7 +106,7 @@ def _reward(run: Run) -> None:
 
 
 def _ppo(run: Run) -> None:
-    """Uses the ensemble as it was last fitted, and fits one only if there is none."""
+    """A config that names no votes uses the ensemble as it was last fitted."""
     _prepare(run)
     last, trained = _round(run), False
     if last > 1 and not (
@@ -114,9 +114,10 @@ def _ppo(run: Run) -> None:
     ):
         last -= bool(run.config.labelling.labeller)  # that round has not been labelled yet
     for round in range(1, last + 1):
-        if not run.config.ppo.reward_model and not run.record("reward", round):
+        if not run.config.ppo.reward_model and (_names_votes(run.config) or not run.record("reward", round)):
             reward(run, round)
-            publish(run, round)
+            if round == last:
+                publish(run, round)
         trained |= ppo(run, round)
     if (latest := run.latest(last + 1)) and (trained or not run.record("evaluate")):
         export_policy(run, latest, run.start)

@@ -27,7 +27,7 @@ def ppo(run: Run, round: int) -> bool:
     """Returns whether there was anything to do. More steps extend the last round that was trained."""
     settings = run.config.ppo
     if settings.steps == 0:
-        run.note("ppo", round, {"key": None, "step": 0})
+        run.note("ppo", round, run.record("ppo", round) or {"key": None, "step": 0})
         return False
     reward = settings.reward_model or fitted_ensemble(run, round)
     if reward is None:
@@ -114,6 +114,14 @@ def _forget_beyond(run: Run, round: int, step: int) -> None:
     folder = run.folder
     for number in folder.rounds():
         if number >= round:
+            last = folder.record("ppo", number).get("step", 0)
+            if (number, last) > (round, step) and folder.checkpoint(number, last).exists():
+                aside = folder.round(number) / "superseded"
+                remove(aside)
+                folder.checkpoint(number, last).rename(aside)
+                say(
+                    f"round {number} ppo has new inputs, and is redone; its last policy is now {aside}"
+                )
             folder.note("ppo", number, None)
         if number != round or step == 0:
             remove(folder.round(number) / "resume.safetensors")

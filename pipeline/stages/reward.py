@@ -51,9 +51,7 @@ def fitted_ensemble(run: Run, round: int) -> Path | None:
 def reward(run: Run, round: int, every_vote: bool = False) -> None:
     """Votes given or taken back late wait for the next fit, unless `every_vote` asks for them now."""
     config, folder = run.config, run.folder.round(round) / "reward_model"
-    votes = run.store(
-        lambda store: store.votes(None if every_vote and round == config.labelling.rounds else round)
-    )
+    votes = run.store(lambda store: store.votes(round))
     if not votes:
         raise UserError("there are no votes to fit: set data.preferences, or run query and label first")
     backbone = locate(config.reward.backbone or config.policy.model)
@@ -67,12 +65,15 @@ def reward(run: Run, round: int, every_vote: bool = False) -> None:
     key, counted = digest(backbone.fingerprint, settings, config.seed, asked, judged), _digest(votes)
 
     record = run.record("reward", round)
-    if record.get("key") == key and (record["votes"] == counted or not every_vote) and folder.exists():
+    settled = not every_vote or bool(run.record("reward", round + 1))
+    same = (record.get("key"), record.get("backbone")) == (key, backbone.name)  # the ensemble notes its path
+    if same and (settled or record["votes"] == counted) and run.ranks.on_main(folder.exists):
         say(f"round {round} reward: already done")
     else:
         run.note("reward", round, None)
         ensemble = Backbone(backbone, config.reward, config.data.chat, run.compute)
-        record = {"key": key, "votes": counted, "summary": _fit(run, round, ensemble, votes, folder)}
+        quality = _fit(run, round, ensemble, votes, folder)
+        record = {"key": key, "votes": counted, "backbone": backbone.name, "summary": quality}
         run.note("reward", round, record)
     run.result(f"round {round} reward: {record['summary']}")
 

@@ -137,3 +137,10 @@ def test_a_templates_complaint_names_the_prompt():
     tokenizer.chat_template = "{{ raise_exception('one turn only') if messages | length > 2 }}" + tiny.CHATML
     with pytest.raises(UserError, match="'the film': one turn only"):
         Tokens(tokenizer, ChatSettings(), 99).prompt(CHAT, 99)
+
+
+def test_an_encoder_reads_an_answer_apart_from_the_prompts_last_word():
+    words = tokens()
+    words.tokenizer.sep_token = "<eos>"
+    texts = [read(words, words.whole(Prompt("a fil"), reply).ids) for reply in ("m", "Good")]
+    assert texts == ["a film<eos>", "a fil Good<eos>"]

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 import tiny
@@ -100,3 +101,13 @@ def test_a_faulty_function_is_named(tmp_path, source, complaint):
     (tmp_path / "judge.py").write_text(source)
     with pytest.raises(UserError, match=complaint):
         load_reward(f"{tmp_path}/judge.py:f").score(["a"], ["b"])
+
+
+@pytest.mark.parametrize("architecture", ["roberta", "deberta"])
+def test_an_encoder_scores_long_texts_and_keeps_its_digits_in_bf16(tmp_path, compute, architecture):
+    name = classifier(tmp_path, architecture, pad_token_id=1, initializer_range=0.05)
+    exact, rounded = (
+        load_reward(name, replace(compute, dtype=dtype)).score(["the film " * 400], ["good"])[0]
+        for dtype in (torch.float32, torch.bfloat16)
+    )
+    assert rounded == pytest.approx(exact, abs=0.02) and rounded != float(torch.tensor(rounded).bfloat16())

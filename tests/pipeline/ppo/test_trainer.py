@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from prefloop.pipeline.ppo.agent import Episode
 from prefloop.pipeline.ppo.networks import load_networks
-from prefloop.pipeline.ppo.rollout import Task, play
+from prefloop.pipeline.ppo.rollout import Task, episodes, play
 from prefloop.pipeline.ppo.settings import PPOSettings
 from prefloop.pipeline.ppo.trainer import Trainer
 from prefloop.pipeline.sampler import Sample, Sampling
@@ -131,6 +131,24 @@ def test_the_gradient_is_a_mean_over_tokens_however_they_are_batched(make, tmp_p
     trainer.backward(trainer.networks.actor, batch, acting=True)
     for ours, theirs in zip(trainer.networks.policy.parameters(), plain.parameters()):
         torch.testing.assert_close(ours.grad, theirs.grad, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_the_bf16_gradient_over_micro_batches_is_near_the_fp32_one(make, compute, checkpointing):
+    gradients, batch = [], None
+    for settings in (compute, replace(compute, dtype=torch.bfloat16, batch_tokens=20)):
+        trainer = make(
+            "llama", {"initializer_range": 0.05}, compute=settings, activation_checkpointing=checkpointing
+        )
+        batch = batch or episodes(
+            play(trainer.networks, TASK, [(n, (n,)) for n in range(7)], compute),
+            torch.arange(7.0),
+            0,
+            trainer.settings,
+        )
+        trainer.backward(trainer.networks.actor, batch, acting=True)
+        gradients.append(parameters_to_vector(weight.grad for weight in trainer.networks.policy.parameters()))
+    assert (gradients[1] - gradients[0]).norm() < 0.03 * gradients[0].norm()
 
 
 def test_every_minibatch_of_every_epoch_takes_a_clipped_step(make):
