@@ -1,4 +1,4 @@
-"""Training time until distilgpt2's rollouts are 85% positive within 12 nats: our defaults against trl 1.12.0.
+"""Training time until distilgpt2's rollouts are 85% positive within 12 nats: our defaults against trl.
 
 python benchmarks/time_to_reward.py PROMPTS
 """

@@ -20,10 +20,11 @@ reward:
   backbone: intfloat/e5-small-v2
 
 ppo:
-  steps: 17
+  steps: 18
   lora: {}
   learning_rate: 4.0e-4
-  kl_coef: 0.12
+  kl_coef: 0.08
+  max_kl: 9
   critic_warmup: 0
   unfinished_penalty: -1.5  # a review should go on, and not stop at its first word of praise
   checkpoints: 1

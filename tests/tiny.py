@@ -1,6 +1,7 @@
 """Tiny random models and tokenizers, made on the spot so that the tests download nothing."""
 
 import json
+import socket
 import subprocess
 import sys
 
@@ -96,6 +97,12 @@ def prompts(count=60):
         {"prompt": " ".join(words[(n * k + k + n // 18) % 18] for k in range(1, 3 + n % 3))}
         for n in range(count)
     ]
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
 
 
 def prefloop(*arguments, **options):

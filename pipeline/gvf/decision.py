@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from .study import Readings, Study
 
-UNVERIFIED_MAX_KL = 10.0  # nats a reply, where there is no judge and `evaluate.max_kl` is not set
+# Where there is no judge and `evaluate.max_kl` is not set. Divergence adds up along a reply.
+LEAST_KL_LIMIT, KL_LIMIT_A_TOKEN = 10, 0.25
 MOST_DISAGREEMENT = 2.0  # times the starting model's
 
 
@@ -56,7 +57,8 @@ def _by_judge(study: Study, judge: Readings, names: Sequence[str]) -> Decision:
 
 def _by_caution(study: Study, names: Sequence[str]) -> Decision:
     """The highest reward is the likeliest to be gamed, so settle for half its gain, near the start."""
-    limit, reward, kl = study.max_kl or UNVERIFIED_MAX_KL, study.signal("reward"), study.kl.values.mean
+    reward, kl, tokens = study.signal("reward"), study.kl.values.mean, study.signal("length").values.mean[0]
+    limit = study.max_kl or max(LEAST_KL_LIMIT, round(KL_LIMIT_A_TOKEN * tokens))
     eligible, terms = study.within(limit), f"within {limit:g} nats of the start"
     if "disagreement" in study.looks[0].signals:
         doubt = study.signal("disagreement").values.mean

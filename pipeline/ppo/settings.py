@@ -32,6 +32,8 @@ class PPOSettings(Settings):
     """β, the reward that a nat of divergence from the starting model costs."""
     kl_target: float | None = Field(None, gt=0)
     """Nats a reply. If set, β adapts to hold the divergence there."""
+    max_kl: float | None = Field(None, gt=0)
+    """A round ends when its last three batches are this many nats a reply from the starting model."""
     clip: float = Field(0.2, gt=0)
     """How far a token's probability ratio may leave 1 and still be rewarded."""
     max_update_kl: float | None = Field(0.25, gt=0)

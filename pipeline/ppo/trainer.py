@@ -28,6 +28,7 @@ from .settings import PPOSettings
 
 PROMPTS, REPLIES, MINIBATCHES, BASELINE = range(4)  # the uses of chance, each with its own seeds
 BASELINE_SAMPLES = 64
+WATCHED_STEPS = 3
 
 
 @dataclass
@@ -39,7 +40,7 @@ class Progress:
     reward_mean: float = 0.0  # this and the next two are measured on the reference's replies
     reward_scale: float = 1.0
     usual_disagreement: float = 0.0
-    recent_disagreement: list[float] = field(default_factory=list)
+    recent: list[list[float]] = field(default_factory=list)  # the last steps' disagreement and KL
     stopped: str | None = None  # why the round ended early
 
 
@@ -125,7 +126,7 @@ class Trainer:
         }
         if settings.kl_target is not None:
             progress.kl_coef = maths.adapt_kl_coef(progress.kl_coef, metrics["kl"], settings.kl_target)
-        self._watch(metrics["disagreement"])
+        self._watch(metrics["disagreement"], metrics["kl"])
         return metrics
 
     def _requests(self) -> list[tuple[int, Seed]]:
@@ -179,16 +180,21 @@ class Trainer:
         sums = self.ranks.each(lambda: tally.sums)
         return {name: sum(part[name] for part in sums) for name in tally.sums}
 
-    def _watch(self, spread: float) -> None:
-        progress, limit = self.progress, self.settings.max_disagreement
-        progress.recent_disagreement = recent = [*progress.recent_disagreement[-2:], spread]
-        if limit and progress.usual_disagreement and len(recent) == 3:
-            ratio = fmean(recent) / progress.usual_disagreement
-            if ratio > limit:
-                progress.stopped = (
-                    f"the ensemble disagrees {ratio:.1f} times as much as on the starting model's replies "
-                    "(ppo.max_disagreement), so the policy has left what the labels cover"
-                )
+    def _watch(self, spread: float, kl: float) -> None:
+        """One batch is too noisy to end a round on, so the limits apply to the mean of a few."""
+        progress, settings = self.progress, self.settings
+        progress.recent = [*progress.recent, [spread, kl]][-WATCHED_STEPS:]
+        if len(progress.recent) < WATCHED_STEPS:
+            return
+        spread, kl = map(fmean, zip(*progress.recent))
+        ratio = spread / progress.usual_disagreement if progress.usual_disagreement else 0
+        if settings.max_disagreement and ratio > settings.max_disagreement:
+            progress.stopped = (
+                f"the ensemble disagrees {ratio:.1f} times as much as on the starting model's replies "
+                "(ppo.max_disagreement), so the policy has left what the labels cover"
+            )
+        elif settings.max_kl and kl > settings.max_kl:
+            progress.stopped = f"the policy is {kl:.1f} nats from the starting model (ppo.max_kl)"
 
 
 def _summary(seen: list[dict[str, float]], updates: int) -> dict[str, float]:

@@ -109,10 +109,8 @@ def _ppo(run: Run) -> None:
     """A config that names no votes uses the ensemble as it was last fitted."""
     _prepare(run)
     last, trained = _round(run), False
-    if last > 1 and not (
-        run.config.ppo.reward_model or run.record("reward", last) or run.record("query", last)
-    ):
-        last -= bool(run.config.labelling.labeller)  # that round has not been labelled yet
+    if last > 1 and run.config.labelling.labeller and not run.record("query", last):
+        last -= 1  # that round has no votes of its own yet
     for round in range(1, last + 1):
         if not run.config.ppo.reward_model and (_names_votes(run.config) or not run.record("reward", round)):
             reward(run, round)

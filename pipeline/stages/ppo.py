@@ -119,9 +119,7 @@ def _forget_beyond(run: Run, round: int, step: int) -> None:
                 aside = folder.round(number) / "superseded"
                 remove(aside)
                 folder.checkpoint(number, last).rename(aside)
-                say(
-                    f"round {number} ppo has new inputs, and is redone; its last policy is now {aside}"
-                )
+                say(f"round {number} ppo has new inputs, and is redone; its last policy is now {aside}")
             folder.note("ppo", number, None)
         if number != round or step == 0:
             remove(folder.round(number) / "resume.safetensors")

@@ -214,6 +214,13 @@ def test_the_round_ends_when_the_members_part(make):
     assert "2.5 times as much" in trainer.progress.stopped
 
 
+def test_the_round_ends_at_the_kl_limit(make):
+    trainer, kls = make(max_kl=0.5, learning_rate=1e-3), []
+    while not trainer.progress.stopped and len(kls) < 30:
+        kls.append(trainer.step()["kl"])
+    assert sum(kls[-4:-1]) / 3 <= 0.5 < sum(kls[-3:]) / 3 and "ppo.max_kl" in trainer.progress.stopped
+
+
 def test_each_prompt_comes_once_before_any_comes_again(make):
     asked = []
     trainer = make(task=replace(TASK, encode=lambda numbers: asked.extend(numbers) or TASK.encode(numbers)))

@@ -3,7 +3,6 @@
 import json
 import os
 import resource
-import socket
 import subprocess
 import sys
 import time
@@ -40,9 +39,7 @@ def workplace(tmp_path, monkeypatch):
 
 
 def on_two_ranks(*arguments):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        shared = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
+    shared = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(tiny.free_port())}
     ranks = [
         subprocess.Popen(
             [*LAUNCH, "--cpu", "-m", "prefloop.pipeline", *arguments],

@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
 
@@ -193,9 +192,7 @@ def test_two_ranks_give_the_result_of_one_and_go_on_to_ppo(tmp_path):
         f"ppo.reward_model={tmp_path / 'reward.py'}:length",
         *("ppo.steps=2", "ppo.batch_size=4", "policy.max_new_tokens=4", "compute.precision=fp32"),
     ]
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        launch = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
+    launch = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(tiny.free_port())}
     command = [sys.executable, "-m", "prefloop.pipeline", "ppo", "default", *overrides]
     processes = [
         subprocess.Popen(
