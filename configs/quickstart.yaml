@@ -24,7 +24,7 @@ ppo:
   lora: {}
   learning_rate: 4.0e-4
   kl_coef: 0.08
-  max_kl: 9
+  max_kl: 8.5
   critic_warmup: 0
   unfinished_penalty: -1.5  # a review should go on, and not stop at its first word of praise
   checkpoints: 1
