@@ -13,11 +13,11 @@ from .ppo.settings import PPOSettings
 class PolicySettings(Settings):
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     """The causal language model to tune: a Hub name or a folder."""
-    max_new_tokens: int = Field(128, ge=1)
+    max_new_tokens: int = Field(default=128, ge=1)
     """The longest reply."""
-    temperature: float = Field(1.0, gt=0)
+    temperature: float = Field(default=1.0, gt=0)
     """For every sample of the run, and saved with the policy."""
-    max_prompt_tokens: int = Field(1024, ge=2)
+    max_prompt_tokens: int = Field(default=1024, ge=2)
     """A longer prompt loses its start."""
     stop_tokens: list[str] = Field(default_factory=list)
     """Tokens that end a reply, beside those that the checkpoint and its template name."""
@@ -32,7 +32,7 @@ class DataSettings(Settings):
     """Unlabelled pairs of your own to choose queries from. null samples them from the policy."""
     columns: dict[str, str] = Field(default_factory=dict)
     """Such as {prompt: task}, for a layout of preferences or pairs (else prompts) that is not recognised."""
-    holdout: float = Field(0.1, ge=0, lt=1)
+    holdout: float = Field(default=0.1, ge=0, lt=1)
     """The share of prompts that nothing is trained on, for honest figures."""
     chat: ChatSettings = ChatSettings()
 
@@ -42,18 +42,18 @@ class SFTSettings(Settings):
     """Demonstrations, or `preferred` for the winners of data.preferences. null skips the stage."""
     columns: dict[str, str] = Field(default_factory=dict)
     """As data.columns, for the file of demonstrations."""
-    epochs: float = Field(1.0, gt=0)
-    learning_rate: float = Field(2e-5, gt=0)
-    batch_size: int = Field(16, ge=1)
+    epochs: float = Field(default=1.0, gt=0)
+    learning_rate: float = Field(default=2e-5, gt=0)
+    batch_size: int = Field(default=16, ge=1)
     """Demonstrations in an optimiser step, over all processes."""
-    max_reply_tokens: int = Field(1024, ge=1)
+    max_reply_tokens: int = Field(default=1024, ge=1)
     """A longer demonstration is trained on up to here."""
 
 
 class Config(Settings):
-    run_dir: str = Field("runs/default", min_length=1)
+    run_dir: str = Field(default="runs/default", min_length=1)
     """Where everything about this run is kept."""
-    seed: int = Field(0, ge=0)
+    seed: int = Field(default=0, ge=0)
     policy: PolicySettings = PolicySettings()
     data: DataSettings = DataSettings()
     sft: SFTSettings = SFTSettings()

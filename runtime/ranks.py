@@ -54,9 +54,8 @@ class Ranks:
             mine = error
         results: list[Any] = [None] * self.size
         dist.all_gather_object(results, mine, group=self._group)
-        for result in results:
-            if isinstance(result, Exception):
-                raise result
+        if errors := list(filter(lambda result: isinstance(result, Exception), results)):
+            raise errors[0]
         return results
 
     def on_main(self, work: Callable[[], Result]) -> Result:

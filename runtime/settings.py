@@ -12,16 +12,16 @@ Precision = Literal["auto", "bf16", "fp32"]
 class ComputeSettings(Settings):
     precision: Precision = "auto"
     """auto computes in bf16 where the hardware has it. Trained weights are always fp32."""
-    batch_tokens: int | None = Field(None, ge=1)
+    batch_tokens: int | None = Field(default=None, ge=1)
     """Tokens in one forward pass. Lower it to save memory. null is 768 on a CPU (bf16: 1,536), else 4,096."""
-    threads: int | None = Field(None, ge=1)
+    threads: int | None = Field(default=None, ge=1)
     """CPU threads of each process. null shares out the cores."""
     trackers: list[str] = Field(default_factory=list)
     """accelerate trackers that also get the metrics, such as [tensorboard]."""
 
 
 class LoraSettings(Settings):
-    rank: int = Field(16, ge=1)
-    alpha: float = Field(32, gt=0)
+    rank: int = Field(default=16, ge=1)
+    alpha: float = Field(default=32, gt=0)
     targets: list[str] | None = None
     """Names of the layers to adapt. null adapts every linear layer but the vocabulary head."""

@@ -22,11 +22,11 @@ class EvaluateSettings(Settings):
     """Models or adapters, each a name or {model, name, temperature, system_prompt}. null: the checkpoints."""
     judge: str | None = None
     """The trusted judge: anything that labelling.labeller takes. null uses that one."""
-    budget: int = Field(128, ge=0)
+    budget: int = Field(default=128, ge=0)
     """The judge's labels, in all. Raise it later to go on from what was bought."""
-    samples: int = Field(256, ge=8)
+    samples: int = Field(default=256, ge=8)
     """Replies drawn from the mixture of candidates; more if the budget needs more."""
-    max_kl: float | None = Field(None, gt=0)
+    max_kl: float | None = Field(default=None, gt=0)
     """No candidate further than this from the starting model, in nats a reply, is recommended."""
     cumulants: dict[str, str] = Field(default_factory=dict)
     """More measures to take of every reply, as {name: a classifier or `file.py:function`}."""

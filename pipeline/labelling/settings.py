@@ -46,11 +46,11 @@ class LlmSettings(Settings):
 class LabellingSettings(Settings):
     labeller: str | None = None
     """Who compares replies: people, file, llm, a Hub classifier or `file.py:function`. null: nobody."""
-    rounds: int = Field(1, ge=1)
+    rounds: int = Field(default=1, ge=1)
     """Rounds of query, label, reward and ppo."""
-    pairs: int = Field(200, ge=1)
+    pairs: int = Field(default=200, ge=1)
     """Pairs to label in each round."""
-    replies: int = Field(4, ge=2)
+    replies: int = Field(default=4, ge=2)
     """Replies sampled for each prompt, to choose pairs from."""
     rule: Literal["spread", "variance", "random"] = "spread"
     """How pairs are chosen: by disagreement without redundancy, by plain disagreement, or by chance."""
@@ -58,17 +58,17 @@ class LabellingSettings(Settings):
     """What makes a reply better. Shown to people, and sent to the `llm` judge."""
     annotators: list[Name] = Field(default_factory=list)
     """people: who gets a link. The lead's page can invite more."""
-    overlap: float = Field(0.1, ge=0, le=1)
+    overlap: float = Field(default=0.1, ge=0, le=1)
     """people: the share of pairs that two annotators see, to measure their agreement."""
     gold: Path | None = None
     """people: a preference file of pairs with known answers, mixed in to check annotators."""
-    gold_share: float = Field(0.1, gt=0, le=1)
+    gold_share: float = Field(default=0.1, gt=0, le=1)
     """people: the chance that the next pair is a gold one, while any are unseen."""
-    lease_seconds: float = Field(600, gt=0)
+    lease_seconds: float = Field(default=600, gt=0)
     """people: how long a pair waits on one screen before it is offered to someone else."""
     host: str = "127.0.0.1"
     """people: the address that the page listens on."""
-    port: int = Field(8765, ge=0, le=65535)
+    port: int = Field(default=8765, ge=0, le=65535)
     """people: its port. 0 takes any free one."""
     public_url: Address | None = None
     """people: where colleagues reach the page, if through a proxy. The printed links start with it."""

@@ -11,63 +11,63 @@ from ...runtime.settings import LoraSettings
 class PPOSettings(Settings):
     reward_model: str | None = None
     """A saved ensemble, a Hugging Face classifier or `file.py:function`. null uses the run's own ensemble."""
-    steps: int = Field(100, ge=0)
+    steps: int = Field(default=100, ge=0)
     """Batches of rollouts in each round."""
-    batch_size: int = Field(32, ge=2)
+    batch_size: int = Field(default=32, ge=2)
     """Episodes in a step, over all processes."""
-    epochs: int = Field(1, ge=1)
+    epochs: int = Field(default=1, ge=1)
     """Passes over each batch."""
-    minibatches: int = Field(2, ge=1)
+    minibatches: int = Field(default=2, ge=1)
     """Optimiser steps in each pass."""
-    learning_rate: float | None = Field(None, gt=0)
+    learning_rate: float | None = Field(default=None, gt=0)
     """null is 30 ÷ the square of the model's width, at most 1e-4, and ten times that with LoRA."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """The last two bring the learning rate down to zero at the end of each round."""
-    warmup_steps: int = Field(0, ge=0)
+    warmup_steps: int = Field(default=0, ge=0)
     """Steps over which the policy's learning rate rises from zero."""
     lora: LoraSettings | None = None
     """null tunes in full. {} takes the usual adapter, and {rank: 8} changes it."""
 
-    kl_coef: float = Field(0.05, ge=0)
+    kl_coef: float = Field(default=0.05, ge=0)
     """β, the reward that a nat of divergence from the starting model costs."""
-    kl_target: float | None = Field(None, gt=0)
+    kl_target: float | None = Field(default=None, gt=0)
     """Nats a reply. If set, β adapts to hold the divergence there."""
-    max_kl: float | None = Field(None, gt=0)
+    max_kl: float | None = Field(default=None, gt=0)
     """A round ends when its last three batches are this many nats a reply from the starting model."""
-    clip: float = Field(0.2, gt=0)
+    clip: float = Field(default=0.2, gt=0)
     """How far a token's probability ratio may leave 1 and still be rewarded."""
-    max_update_kl: float | None = Field(0.25, gt=0)
+    max_update_kl: float | None = Field(default=0.25, gt=0)
     """A step's remaining updates are dropped once the policy has moved this many nats a token in it."""
-    max_grad_norm: float = Field(1.0, gt=0)
-    gamma: float = Field(1.0, ge=0, le=1)
+    max_grad_norm: float = Field(default=1.0, gt=0)
+    gamma: float = Field(default=1.0, ge=0, le=1)
     """The discount."""
-    gae_lambda: float = Field(0.95, ge=0, le=1)
+    gae_lambda: float = Field(default=0.95, ge=0, le=1)
     whiten_advantages: bool = True
 
     critic: Literal["shared", "separate"] = "shared"
     """A value head on the policy's own trunk, or on a second copy of the starting model."""
-    critic_warmup: int = Field(1, ge=0)
+    critic_warmup: int = Field(default=1, ge=0)
     """Steps at the start of each round in which only the critic learns."""
-    value_coef: float = Field(0.1, gt=0)
+    value_coef: float = Field(default=0.1, gt=0)
     """The weight of the value loss in a shared trunk."""
-    value_clip: float | None = Field(None, gt=0)
+    value_clip: float | None = Field(default=None, gt=0)
     """How far a value may leave its rollout estimate and still be rewarded."""
 
     ensemble: Literal["mean", "worst", "cautious"] = "cautious"
     """An ensemble's reward: its mean, its worst member, or its mean less `caution` × its spread."""
-    caution: float = Field(1.0, ge=0)
-    max_disagreement: float | None = Field(2.0, gt=1)
+    caution: float = Field(default=1.0, ge=0)
+    max_disagreement: float | None = Field(default=2.0, gt=1)
     """A round ends when the members disagree this many times as much as on the starting model's replies."""
     normalize_reward: bool = True
     """Rescales the reward to mean 0 and deviation 1 on the starting model's replies."""
-    reward_clip: float | None = Field(10.0, gt=0)
+    reward_clip: float | None = Field(default=10.0, gt=0)
     """The limit of a normalised reward, either side of zero."""
     unfinished_penalty: float = 0.0
     """Taken from the reward of a reply that reaches policy.max_new_tokens. Below 0, it favours going on."""
 
-    checkpoints: int = Field(4, ge=1)
+    checkpoints: int = Field(default=4, ge=1)
     """Policies kept from each round, evenly spaced, as candidates for `evaluate`."""
-    save_every: int = Field(10, ge=1)
+    save_every: int = Field(default=10, ge=1)
     """Steps between the points that an interrupted round resumes from."""
     activation_checkpointing: bool = False
 
