@@ -4,7 +4,8 @@ import csv
 import io
 import zipfile
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import cache, partial
 from itertools import chain, islice, repeat
 from typing import Any
 
@@ -67,30 +68,34 @@ def xlsx_rows(file: str, data: bytes, names: Collection[str]) -> Iterator[Row]:
 
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
         check_size(file, len(data), sum(member.file_size for member in archive.infolist()))
-    typed, computed = (
-        openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=only) for only in (False, True)
-    )
+
+    @cache
+    def cells(title: str, computed: bool) -> Any:
+        sheet = workbook(computed)[title]
+        sheet.reset_dimensions()  # some writers record a wrong size, which would hide rows
+        return sheet
+
+    workbook = cache(lambda computed: openpyxl.load_workbook(io.BytesIO(data), True, data_only=computed))
     known = {}
-    for sheet in typed.worksheets:
+    for sheet in workbook(False).worksheets:
         if sheet.sheet_state == "visible":
-            top = islice(filter(any, _sheet_lines(sheet, computed[sheet.title])), HEADER_WITHIN)
+            top = islice(filter(any, _sheet_lines(partial(cells, sheet.title))), HEADER_WITHIN)
             known[sheet.title] = max((likeness(line, names)[0] for line in top), default=0)
     for title, count in known.items():
         if count >= min(3, max(known.values())):
             name = file if len(known) == 1 else f"{file} [{title}]"
-            yield from _under_header(name, _sheet_lines(typed[title], computed[title]), names, "")
+            yield from _under_header(name, _sheet_lines(partial(cells, title)), names, "")
         else:
             say(f"{file}: passed over the sheet {title!r}, which has no header that we know")
 
 
-def _sheet_lines(typed: Any, computed: Any) -> Iterator[list[str]]:
+def _sheet_lines(sheet: Callable[[bool], Any]) -> Iterator[list[str]]:
     """A formula gives its result if that is text. Any other was a reply that began with `=`."""
-    typed.reset_dimensions()  # some writers record a wrong size, which would hide rows
-    computed.reset_dimensions()
-    results = enumerate(computed.iter_rows())  # read only as far as the last formula
-    for index, line in enumerate(typed.iter_rows()):
+    results = None  # the workbook is opened again for these, and read only as far as the last formula
+    for index, line in enumerate(sheet(False).iter_rows()):
         values = [cell.value for cell in line]
         if any(cell.data_type == "f" for cell in line):
+            results = results or enumerate(sheet(True).iter_rows())
             result = next(cells for at, cells in results if at == index)
             values = [
                 cell.value if cell.data_type in ("s", "str") and cell.value is not None else value
