@@ -1,5 +1,6 @@
 """The processes of one launch: sharing work out, and agreeing on results and errors."""
 
+import atexit
 import ctypes
 import os
 import platform
@@ -43,6 +44,14 @@ class Ranks:
             torch.set_num_threads(threads)
         # People may label for days while the other ranks wait. A rank that dies is still noticed at once.
         self._group = dist.new_group(backend="gloo", timeout=timedelta(days=365)) if self.size > 1 else None
+        if self.size > 1:
+            atexit.register(self._leave)
+
+    def _leave(self) -> None:
+        """A group's threads can abort a finished process if they are still alive as Python shuts down."""
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        self._group = None
 
     def each(self, work: Callable[[], Result]) -> list[Result]:
         """Every rank's result, on every rank. A user's mistake on one rank is raised on all."""
