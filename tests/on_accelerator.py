@@ -15,6 +15,7 @@ from pretend import meter
 from prefloop.data.errors import UserError
 from prefloop.data.packing import Span
 from prefloop.pipeline.ppo.trainer import Trainer
+from prefloop.pipeline.stages import forecast
 from prefloop.runtime import kernels
 from prefloop.runtime.compute import Compute
 from prefloop.runtime.forward import batches, hidden_states
@@ -178,3 +179,10 @@ def test_running_out_of_memory_gives_one_line():
     assert re.fullmatch(
         r"out of memory; ppo needs .* on pretend.*: lower compute.batch_tokens.*", str(refusal.value)
     )
+
+
+def test_too_little_main_memory_beside_it_is_refused(monkeypatch):
+    tiny_runs.furnish()
+    monkeypatch.setattr(forecast, "_room", lambda device: 1000 if device.type == "cpu" else 10**9)
+    with pytest.raises(UserError, match=r"ppo needs .* of main memory, of 1.00kB free: name a smaller"):
+        tiny.stage("ppo", *tiny_runs.DIRECT)

@@ -1,7 +1,7 @@
 """The memory and disk that a command's training will take: said before it starts, and refused if too much."""
 
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import combinations
@@ -14,11 +14,12 @@ from tqdm import tqdm
 
 from ...data.errors import UserError, is_out_of_memory
 from ...data.progress import say
+from ...reward_model.ensemble.model import CLASSIFIER, ensemble_folder, read_manifest
 from ...reward_model.sources import FUNCTION
 from ...runtime.compute import Compute
 from ...runtime.footprint import FP32, ModelSize, Trained
 from ...runtime.hub import locate
-from ...runtime.memory import free_bytes
+from ...runtime.memory import free_bytes, local_processes
 from ...runtime.settings import LoraSettings
 from ..run.records import Record, Supervised, Training
 from .context import Run
@@ -64,6 +65,12 @@ class Plan:
         cached = max(length, min(tokens, 32 * compute.batch_tokens))
         return held + max(learning, trained.sampling + cached * shape.decoding(compute, length))
 
+    def main_memory(self) -> int:
+        """Of one machine, beside its accelerators: the most that loading, saving or exporting holds."""
+        whole = self.size.parameters * FP32
+        loading = local_processes() * (self.size.frozen(self.compute) if self.rank else whole)
+        return max(loading, self.trained.saved * (1 + self.separate_critic), whole)
+
     def remedies(self) -> dict[str, dict[str, Any]]:
         """Changes to the settings, the mildest first, with what each would make of the plan."""
         lengths = "policy.max_new_tokens" if self.stage == "ppo" else "sft.max_reply_tokens"
@@ -76,13 +83,13 @@ class Plan:
         }
         return {text: change for text, change in options.items() if replace(self, **change) != self}
 
-    def advice(self, room: int) -> str:
+    def advice(self, room: int, need: Callable[["Plan"], int] = memory) -> str:
         """The fewest changes with which it fits."""
         remedies = self.remedies()
         for count in range(1, len(remedies) + 1):
             for texts in combinations(remedies, count):
                 changes = {name: value for text in texts for name, value in remedies[text].items()}
-                if replace(self, **changes).memory() <= room:
+                if need(replace(self, **changes)) <= room:
                     return ", and ".join(texts)
         return "name a smaller policy.model"
 
@@ -97,7 +104,8 @@ def forecast(run: Run, command: str) -> Iterator[None]:
     largest = max(plans, key=lambda plan: plan.memory(whole_batches=True), default=None)
     if largest:
         _check_memory(plans, room)
-        run.forecast = f"{_figures(largest, room)}; and {_checked_disk(run, plans, rounds)}"
+        beside = "" if run.compute.device.type == "cpu" else f"; {_checked_main_memory(run, plans)}"
+        run.forecast = f"{_figures(largest, room)}{beside}; and {_checked_disk(run, plans, rounds)}"
     try:
         yield
     except (RuntimeError, MemoryError) as error:
@@ -138,6 +146,16 @@ def _check_memory(plans: Sequence[Plan], room: int) -> None:
             raise UserError(f"{_figures(plan, room)}: {plan.advice(room)}")
 
 
+def _checked_main_memory(run: Run, plans: Sequence[Plan]) -> str:
+    plan = max(plans, key=Plan.main_memory)
+    room = min(run.ranks.each(lambda: _room(torch.device("cpu")) * local_processes()))
+    figures = f"{_size(plan.main_memory())} of main memory, of {_size(room)} free"
+    if plan.main_memory() > room:
+        advice = plan.advice(room, Plan.main_memory)
+        raise UserError(f"to load and save its models, {plan.stage} needs {figures}: {advice}")
+    return figures
+
+
 def _checked_disk(run: Run, plans: Sequence[Plan], rounds: Sequence[int]) -> str:
     disk = sum(_disk(run, plan, rounds) for plan in plans)
     if plans[0].stage == "sft":  # its points of resumption are gone before PPO begins
@@ -175,16 +193,26 @@ def _plan(run: Run, stage: Stage) -> Plan:
 
 
 def _reward_bytes(run: Run) -> int:
-    """A function's models, and a saved ensemble's, are not counted."""
-    config, total = run.config, 0
+    config = run.config
     own = [config.reward.backbone or config.policy.model, *config.reward.views]
-    for name in (*config.ppo.given_rewards, *(own if config.ppo.uses_own_ensemble else ())):
-        if not FUNCTION.fullmatch(name):
-            with suppress(UserError):  # a name that is wrong is refused where it is used
-                size = ModelSize.of(locate(name.partition("#")[0]))
-                unused_head = max(0, size.embeddings - size.head)
-                total += size.frozen(run.compute) - unused_head * run.compute.dtype.itemsize
-    return total
+    names = (*config.ppo.given_rewards, *(own if config.ppo.uses_own_ensemble else ()))
+    return sum(_scorer_bytes(name, run.compute) for name in names)
+
+
+def _scorer_bytes(name: str, compute: Compute) -> int:
+    """A function's models are not counted."""
+    if FUNCTION.fullmatch(name):
+        return 0
+    try:
+        if folder := ensemble_folder(name):
+            manifest = read_manifest(folder)
+            views = [manifest["backbone"], *manifest.get("views", [])]
+            return sum(_scorer_bytes(view["name"] or str(folder / CLASSIFIER), compute) for view in views)
+        size = ModelSize.of(locate(name.partition("#")[0]))
+    except UserError:  # a name that is wrong is refused where it is used
+        return 0
+    unused_head = max(0, size.embeddings - size.head)
+    return size.frozen(compute) - unused_head * compute.dtype.itemsize
 
 
 def _disk(run: Run, plan: Plan, rounds: Sequence[int]) -> int:

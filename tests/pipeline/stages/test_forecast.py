@@ -8,6 +8,7 @@ import tiny_runs
 import torch
 
 from prefloop.data.errors import UserError, is_out_of_memory
+from prefloop.data.files import write_json
 from prefloop.pipeline.stages import forecast
 from prefloop.runtime import memory
 from prefloop.runtime.compute import Compute
@@ -43,6 +44,23 @@ def test_eight_billion_parameters_fit_one_card_with_lora_and_eight_in_full():
     assert FULL.advice(10 * 10**9) == "name a smaller policy.model"
     assert replace(FULL, processes=8, sharded=True, recomputes=True).memory(whole_batches=True) < 75 * 10**9
     assert replace(FULL, processes=8, recomputes=True).memory() > 80 * 10**9
+
+
+def test_main_memory_holds_each_processs_model_or_else_the_whole_optimiser(monkeypatch):
+    count = LLAMA_8B.parameters
+    assert (FULL.main_memory(), replace(FULL, rank=16).main_memory()) == (12 * count, 4 * count)
+    assert FULL.advice(64 * 10**9, forecast.Plan.main_memory) == "set ppo.lora={}"
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
+    assert (FULL.main_memory(), replace(FULL, rank=16).main_memory()) == (32 * count, 16 * count)
+
+
+def test_a_saved_ensembles_models_count():
+    Path("fitted").mkdir()
+    views = [{"name": tiny.save("llama", "llama")}, {"name": "judge.py:f"}]
+    write_json(Path("fitted/ensemble.json"), {"format": 2, "backbone": {"name": None}, "views": views})
+    tiny.save("fitted/classifier", "llama")
+    trunk = tiny.model("llama").base_model.num_parameters()
+    assert forecast._scorer_bytes("fitted", replace(GPU, dtype=torch.float32)) == 2 * 4 * trunk
 
 
 @pytest.mark.slow
