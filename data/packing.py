@@ -1,9 +1,10 @@
 """Grouping token sequences into batches, and laying a batch out so that shared beginnings appear once."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import compress, count
+from itertools import compress, count, pairwise
 from operator import ne
 
 import numpy as np
@@ -55,18 +56,26 @@ def pack(sequences: Sequence[Ids]) -> Packed:
 
 
 def packed_batches(sequences: Sequence[Ids], budget: int) -> list[list[int]]:
-    """Indices of batches that pack into at most `budget` tokens. A longer sequence goes alone."""
-    batches: list[list[int]] = []
-    used, previous = 0, []
-    for index in sorted(range(len(sequences)), key=sequences.__getitem__):
-        sequence = sequences[index]
-        used += len(sequence) - common_prefix(previous, sequence)
-        if not batches or used > budget:
-            batches.append([])
-            used = len(sequence)
-        batches[-1].append(index)
-        previous = sequence
-    return batches
+    """Indices of batches that pack into at most `budget` tokens. A longer sequence goes alone.
+
+    The largest is as small as their number allows, since it decides the memory.
+    """
+    order = sorted(range(len(sequences)), key=sequences.__getitem__)
+    shared = [common_prefix(*pair) for pair in pairwise([[], *(sequences[index] for index in order)])]
+
+    def filled(most: int) -> list[list[int]]:
+        batches: list[list[int]] = []
+        used = 0
+        for index, known in zip(order, shared):
+            used += len(sequences[index]) - known
+            if not batches or used > most:
+                batches.append([])
+                used = len(sequences[index])
+            batches[-1].append(index)
+        return batches
+
+    fewest = len(filled(budget))
+    return filled(bisect_left(range(budget), True, key=lambda most: len(filled(most)) <= fewest))
 
 
 def padded_batches(lengths: Sequence[int], budget: int, most_rows: int | None = None) -> list[list[int]]:

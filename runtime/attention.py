@@ -21,6 +21,7 @@ from ..data.packing import Packed
 
 PACKED = "prefloop"
 LONG = 1024  # keys, beyond which a block keeps neither its mask nor its scores, so that memory stays linear
+MOST_SUMMED = 4  # queries for a key head, up to which weighted sums are quicker than products
 # Not cuDNN's, which plans anew for every shape.
 KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 # Decoders in which tokens meet only in attention. The tests hold each against its plain forward pass.
@@ -34,6 +35,14 @@ def can_pack(config: PreTrainedConfig) -> bool:
     """Not a model with its own code (`auto_map`), which may do anything."""
     unusual = (getattr(config, name, None) for name in ("use_bidirectional_attention", "auto_map"))
     return config.model_type in PACKABLE and not any(unusual)
+
+
+def sums_to_decode(key: Tensor, heads: int) -> bool:
+    """Whether to cache such keys, [tokens, key heads, size], with their tokens last in memory.
+
+    A CPU's bf16 product rearranges the whole cache on every call. Weighted sums read it where it lies.
+    """
+    return key.device.type == "cpu" and key.dtype == torch.bfloat16 and heads <= MOST_SUMMED * key.shape[1]
 
 
 @dataclass(frozen=True)
@@ -62,7 +71,9 @@ class Block:
 
     positions: Tensor  # [rows, queries]
     keeps_masks: bool = True
+    sums: bool = False  # see `sums_to_decode`
     _biases: dict[tuple[int | None, int, int], Tensor] = field(default_factory=dict)
+    _bags: dict[tuple[int, ...], tuple[Tensor, Tensor]] = field(default_factory=dict)
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """query and the result: [rows × queries, heads, size]. key, value: [rows, key heads, keys, size]."""
@@ -73,6 +84,10 @@ class Block:
         if layer.softcap is not None:
             scores = torch.tanh((folded @ key.mT).float() * (scale / layer.softcap)) * layer.softcap
             result = (scores + self._bias(layer.window, key, 1, group)).softmax(-1).to(value.dtype) @ value
+        elif self.sums:
+            bias = self._bias(layer.window, key, key_heads, group)
+            scores = torch.add(bias, self._summed(folded, key.mT), alpha=scale)
+            result = self._summed(scores.softmax(-1), value)
         elif key.device.type == "cpu" and key.dtype == torch.bfloat16:
             # Plain products are three times as quick here as the fused kernel.
             bias = self._bias(layer.window, key, key_heads, group).flatten(0, 1)
@@ -83,6 +98,19 @@ class Block:
                 bias = self._bias(layer.window, key, 1, group)
                 result = F.scaled_dot_product_attention(folded, key, value, bias, scale=scale)
         return result.unflatten(2, (-1, group)).transpose(1, 2).reshape(*query.shape[:2], -1)
+
+    def _summed(self, weights: Tensor, table: Tensor) -> Tensor:
+        """weights @ table, each row of it as a weighted sum of the table's rows."""
+        rows, heads, queries, terms = shape = tuple(weights.shape)
+        if shape not in self._bags:
+            places = torch.arange(rows * heads * terms, dtype=torch.int32).view(-1, 1, terms)
+            starts = torch.arange(0, weights.numel(), terms, dtype=torch.int32)
+            self._bags[shape] = places.expand(-1, queries, -1).flatten(), starts
+        places, starts = self._bags[shape]
+        sums = F.embedding_bag(
+            places, table.flatten(0, 2), starts, mode="sum", per_sample_weights=weights.flatten()
+        )
+        return sums.view(rows, heads, queries, -1)
 
     def _bias(self, window: int | None, key: Tensor, heads: int, group: int) -> Tensor:
         """[rows, heads, queries × group, keys]"""

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..data.packing import Ids, Span, pack
-from .attention import Block, Layer, can_pack
+from .attention import Block, Layer, can_pack, sums_to_decode
 from .compute import Compute
 from .forward import batches, hidden_states, over_batches, padded, run_packed
 from .kernels import Replayed, is_on, packed_layout
@@ -88,6 +88,7 @@ class _OwnCache:
         self.final = int(self.lengths.max()) + new_tokens - 1
         self.columns = self.pace.columns(int(self.lengths.max()), self.final)
         self.cache: dict[int, list[Tensor]] = {}  # keys and values by layer: [rows, key heads, columns, size]
+        self.sums = False
         self.graph = Replayed() if _is_captured(model, compute) else None
         order = batches(model, prompts, compute)
         states = torch.cat([self._read([prompts[row] for row in batch], batch) for batch in order])
@@ -103,15 +104,19 @@ class _OwnCache:
 
         def record(layer: Layer, *states: Tensor) -> None:
             if layer.index not in self.cache:
-                self.cache[layer.index] = [
-                    part.new_zeros(len(self.lengths), part.shape[1], self.columns, part.shape[2])
-                    for part in states
-                ]
+                self.sums = sums_to_decode(states[0], self.model.config.num_attention_heads)
+                empty = [part[:0].transpose(0, 1).expand(len(self.lengths), -1, -1, -1) for part in states]
+                self.cache[layer.index] = self._widened(*empty)
             for cached, part in zip(self.cache[layer.index], states):
                 cached[to_rows, :, to_columns] = part.index_select(0, slots)
 
         output = run_packed(self.model, ids, positions, packed_layout(packed, compute, record))
         return output.last_hidden_state[0, compute.tensor([int(row[-1]) for row in packed.slots])]
+
+    def _widened(self, keys: Tensor, values: Tensor) -> list[Tensor]:
+        more = self.columns - keys.shape[2]
+        keys = F.pad(keys.mT, (0, more)).mT if self.sums else F.pad(keys, (0, 0, 0, more))
+        return [keys, F.pad(values, (0, 0, 0, more))]
 
     def keep(self, rows: np.ndarray) -> None:
         moved = np.flatnonzero(rows != np.arange(len(rows)))
@@ -127,28 +132,24 @@ class _OwnCache:
     def feed(self, tokens: Tensor) -> None:
         self.lengths += 1
         if (columns := self.pace.columns(int(self.lengths.max()), self.final)) > self.columns:
-            for parts in self.cache.values():
-                parts[:] = [F.pad(part, (0, 0, 0, columns - self.columns)) for part in parts]
             self.columns = columns
+            for parts in self.cache.values():
+                parts[:] = self._widened(*parts)
         # On a CPU, autograd's bookkeeping for views is a sixth of what a step spends outside its arithmetic.
         with torch.inference_mode() if self.pace.eager else nullcontext():
             self.hidden = self.graph.run(self._step, tokens) if self.graph else self._step(tokens)
 
     def _step(self, tokens: Tensor) -> Tensor:
-        self.block = Block(self.positions[:, None])
-        self.slots: dict[int, Tensor] = {}  # by the number of key heads, where each head's new state goes
+        self.block = Block(self.positions[:, None], sums=self.sums)
+        self.rows = torch.arange(len(tokens), device=tokens.device)
         hidden = run_packed(self.model, tokens, self.positions, self).last_hidden_state[0]
         self.positions += 1
         return hidden
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        rows, heads, _ = key.shape
-        if heads not in self.slots:
-            starts = torch.arange(0, rows * heads * self.columns, self.columns, device=key.device)
-            self.slots[heads] = (starts.view(rows, heads) + self.positions[:, None]).flatten()
         keys, values = self.cache[layer.index]
-        keys.flatten(0, 2).index_copy_(0, self.slots[heads], key.flatten(0, 1))
-        values.flatten(0, 2).index_copy_(0, self.slots[heads], value.flatten(0, 1))
+        keys[self.rows, :, self.positions] = key
+        values[self.rows, :, self.positions] = value
         return self.block.attend(layer, query, keys, values)
 
 

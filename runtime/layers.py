@@ -128,9 +128,16 @@ def _signs(size: int, device: torch.device) -> Tensor:
 def rms_norm(states: Tensor, norm: Any, dtype: torch.dtype) -> Tensor:
     """Of fp32 states, as `dtype`."""
     weight, epsilon = norm.weight.float(), norm.variance_epsilon
-    if states.device.type == "cpu" and torch.is_grad_enabled():
+    if states.device.type != "cpu":
+        return F.rms_norm(states, weight.shape, weight, epsilon).to(dtype)
+    if torch.is_grad_enabled():
         return _RMSNorm.apply(states, weight, epsilon, dtype)
-    return F.rms_norm(states, weight.shape, weight, epsilon).to(dtype)
+    return (states * _inverse_rms(states, epsilon)).mul_(weight).to(dtype)
+
+
+def _inverse_rms(states: Tensor, epsilon: float) -> Tensor:
+    length = torch.linalg.vector_norm(states, dim=-1, keepdim=True)
+    return torch.full_like(length, epsilon).addcmul_(length, length, value=1 / states.shape[-1]).rsqrt_()
 
 
 class _RMSNorm(torch.autograd.Function):
@@ -138,8 +145,7 @@ class _RMSNorm(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, states: Tensor, weight: Tensor, epsilon: float, dtype: torch.dtype) -> Tensor:
-        length = torch.linalg.vector_norm(states, dim=-1, keepdim=True)
-        scale = length.square_().div_(states.shape[-1]).add_(epsilon).rsqrt_()
+        scale = _inverse_rms(states, epsilon)
         unit = states * scale
         ctx.save_for_backward(unit.to(dtype), scale, weight)
         return (unit * weight).to(dtype)

@@ -86,15 +86,15 @@ def project(rows: Tensor, modules: Sequence[nn.Module]) -> list[Tensor]:
     results = []
     for module, linear in zip(modules, linears):
         if linear and linear.lora:
-            results.append(_adapted(rows, linear, F.linear(next(narrow), linear.lora.b), linear.lora.scale))
+            results.append(_adapted(rows, linear, F.linear(next(narrow) * linear.lora.scale, linear.lora.b)))
         else:
             results.append(F.linear(rows, linear.weight, linear.bias) if linear else module(rows))
     return results
 
 
-def _adapted(rows: Tensor, linear: Linear, update: Tensor, scale: float) -> Tensor:
+def _adapted(rows: Tensor, linear: Linear, update: Tensor) -> Tensor:
     """The update joins the product before that is rounded. Added afterwards in bf16, a small one is lost."""
-    result = torch.addmm(update, rows, linear.weight.T, beta=scale)
+    result = update.addmm_(rows.to(update.dtype), linear.weight.to(update.dtype).T)
     return result if linear.bias is None else result + linear.bias.to(result.dtype)
 
 
@@ -131,13 +131,11 @@ def _unmerged(linear: Linear, dtype: torch.dtype) -> Projection:
     bias = None if bias is None else bias.to(dtype)
     if lora is None:
         return lambda rows: F.linear(rows.to(dtype), weight, bias)
-    a, b = lora.a.to(dtype), lora.b.to(dtype)
+    a, b = lora.a.to(dtype), (lora.b * lora.scale).to(dtype)
 
     def apply(rows: Tensor) -> Tensor:
         flat = rows.to(dtype).flatten(0, -2)
-        return _adapted(flat, linear, F.linear(F.linear(flat, a), b), lora.scale).unflatten(
-            0, rows.shape[:-1]
-        )
+        return _adapted(flat, linear, F.linear(F.linear(flat, a), b)).unflatten(0, rows.shape[:-1])
 
     return apply
 

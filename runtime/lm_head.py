@@ -16,6 +16,7 @@ from .compute import Compute
 from .linear import Linear, Projection, fixed_projection
 
 PIECE = 1 << 19  # numbers that stay in a CPU's cache over several passes
+CENTRE_ROWS = 1024  # of a head, enough to find what its rows have in common
 SMALLEST = torch.finfo(torch.float32).tiny  # the loss counts no token as less likely than this, 87 nats
 # The settings with which architectures scale and cap their logits.
 FACTORS = ("logit_scale", "lm_head_multiplier", "output_multiplier")
@@ -51,9 +52,9 @@ def _weights(head: Any, centred: bool, compute: Compute) -> _Weights:
     if not (frozen and known and known.source == source):
         if centred and compute.dtype != torch.float32:
             # An offset common to all logits changes no probability, but would use up bf16's few digits.
+            centre = weight[:: max(1, len(weight) // CENTRE_ROWS)].float().mean(0)
             rows = _rows_at_once(weight)
             parts, weight = weight.split(rows), torch.empty_like(weight, dtype=compute.dtype)
-            centre = torch.stack([part.float().sum(0) for part in parts]).sum(0) / len(weight)
             for into, part in zip(weight.split(rows), parts):
                 into.copy_(part - centre)
         known = _Weights(source, weight.to(compute.dtype))

@@ -29,3 +29,9 @@ def test_batches_hold_every_sequence_once_and_keep_to_the_budget(rows, budget):
         assert sorted(index for batch in batches for index in batch) == list(range(len(rows)))
     assert all(len(batch) == 1 or len(prefixes([rows[i] for i in batch])) <= budget for batch in packed)
     assert all(len(batch) == 1 or len(batch) * max(len(rows[i]) for i in batch) <= budget for batch in padded)
+
+
+def test_packed_batches_are_as_even_as_their_number_allows():
+    rows = [[first] * 10 for first in range(6)]
+    assert packed_batches(rows, 50) == [[0, 1, 2], [3, 4, 5]]
+    assert packed_batches(rows, 60) == [[0, 1, 2, 3, 4, 5]]

@@ -88,6 +88,23 @@ def test_long_sequences_are_recomputed_to_the_same_gradients(architecture, compu
     assert_same_states_and_gradients(tiny.model(architecture), compute, 1e-4)
 
 
+@pytest.mark.parametrize("architecture", ["llama", "mistral", "gpt2", "gemma2"])
+@pytest.mark.parametrize("most_summed", [0, attention.MOST_SUMMED])
+@torch.no_grad()
+def test_bf16_decodes_near_fp32_by_sums_or_by_products(architecture, most_summed, compute, monkeypatch):
+    """Rows of several lengths end at different times, and the cache grows twice."""
+    monkeypatch.setattr(attention, "MOST_SUMMED", most_summed)
+    plain, bf16 = tiny.model(architecture, initializer_range=0.1), replace(compute, dtype=torch.bfloat16)
+    ours, states = copy.deepcopy(plain), []
+    prepare(ours, bf16)
+    requests = [(PROMPT[: 1 + 3 * row], (row,)) for row in range(6)]
+    samples = sample(ours, requests, Sampling(40, 1.0, range(10)), bf16, states)
+    assert len({len(drawn.reply) for drawn in samples}) > 2
+    for drawn, found in zip(samples, states):
+        wanted = plain.base_model(torch.tensor([drawn.span.ids])).last_hidden_state[0, drawn.span.start :]
+        assert (found - wanted).norm() < 0.02 * wanted.norm()
+
+
 def test_stochastic_rounding_has_no_bias_and_moves_nothing_exact():
     exact = torch.randn(100_000).bfloat16().float()
     assert torch.equal(round_stochastically(exact.clone()), exact)
