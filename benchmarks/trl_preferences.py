@@ -1,7 +1,7 @@
 """trl's two ways from votes to a policy: DPO, and a reward model with GRPO. Both tune our size of adapter."""
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,14 +19,19 @@ Rows = list[dict[str, Any]]
 """With `prompt`, `chosen` and `rejected`, as texts."""
 
 
-def _common(folder: str | Path, seed: int) -> dict[str, Any]:
+Scorer = Callable[..., list[float]]
+
+
+def _common(folder: str | Path, seed: int, lora: bool = True) -> dict[str, Any]:
+    """Under an adapter the weights are frozen, and so lose nothing by being in the working precision."""
+    dtype = Compute.detect().dtype
     return {
         "output_dir": str(folder),
         "seed": seed,
         "use_cpu": not torch.cuda.is_available(),
-        "bf16": Compute.detect().dtype == torch.bfloat16,
+        "bf16": dtype == torch.bfloat16,
         "activation_checkpointing": False,
-        "model_init_kwargs": {"dtype": torch.float32},
+        "model_init_kwargs": {"dtype": dtype if lora else torch.float32},
         "save_strategy": "no",
         "logging_strategy": "no",
         "report_to": [],
@@ -38,7 +43,7 @@ def _adapter() -> LoraConfig:
     return LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
 
 
-def dpo(config: Config, votes: Rows, _: Sequence[Prompt], out: Path, rate: float, beta: float) -> None:
+def dpo(config: Config, votes: Rows, out: Path, rate: float, beta: float) -> None:
     settings = DPOConfig(
         **_common(out, config.seed),
         learning_rate=rate,
@@ -52,16 +57,14 @@ def dpo(config: Config, votes: Rows, _: Sequence[Prompt], out: Path, rate: float
     trainer.save_model(str(out))
 
 
-def grpo(
-    config: Config, votes: Rows, prompts: Sequence[Prompt], out: Path, rate: float, reward_rate: float
-) -> None:
-    """The reward model is our backbone, tuned in full. GRPO draws as many replies as our recipe may."""
+def reward_model(config: Config, votes: Rows, rate: float) -> Scorer:
+    """Our backbone, tuned in full."""
     with tempfile.TemporaryDirectory() as scratch:
         backbone = config.reward.backbone or config.policy.model
         tokenizer = AutoTokenizer.from_pretrained(backbone)
         settings = RewardConfig(
-            **_common(scratch, config.seed),
-            learning_rate=reward_rate,
+            **_common(scratch, config.seed, lora=False),
+            learning_rate=rate,
             num_train_epochs=2,
             per_device_train_batch_size=16,
             eos_token=tokenizer.eos_token or tokenizer.sep_token,
@@ -77,6 +80,13 @@ def grpo(
         inputs = tokenizer(texts, padding=True, return_tensors="pt").to(model.device)
         return model(**inputs).logits[:, 0].tolist()
 
+    return score
+
+
+def grpo(
+    config: Config, score: Scorer, prompts: Sequence[Prompt], out: Path, rate: float, beta: float
+) -> None:
+    """It draws as many replies as our recipe may."""
     replies = config.labelling.rounds * config.ppo.steps * config.ppo.batch_size
     trainer = GRPOTrainer(
         config.policy.model,
@@ -84,7 +94,7 @@ def grpo(
         args=GRPOConfig(
             **_common(out, config.seed),
             learning_rate=rate,
-            beta=0.04,
+            beta=beta,
             num_generations=4,
             per_device_train_batch_size=16,
             generation_batch_size=32,

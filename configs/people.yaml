@@ -26,8 +26,8 @@ ppo:
   minibatches: 4
   learning_rate: 1.5e-3
   schedule: linear
-  kl_coef: 0.02
-  max_kl: 11.5
+  kl_coef: 0.005
+  max_kl: 11
   checkpoints: 1
 
 evaluate:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -29,6 +29,7 @@ class Block:
     start: int
     stop: int
     names: tuple[str, ...] = ()  # of scalars
+    qualities: Tensor | None = field(default=None, compare=False, repr=False)  # see `quality_directions`
 
     @property
     def columns(self) -> slice:

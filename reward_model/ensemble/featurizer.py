@@ -1,7 +1,8 @@
 """An ensemble's views as one row of features: the backbone's, the plain ones, then those it was given."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -11,8 +12,9 @@ from ...data.records import Pair, plain_text
 from ...runtime.ranks import Ranks
 from . import plain
 from .features import Block, FeatureCache, Features, Kind, Text, View, read_view
+from .qualities import quality_directions
 from .sentences import question_of
-from .views import Backbone, texts_of
+from .views import Backbone, ModelView, texts_of
 
 PLAIN = "plain features"
 TOKEN_SCALARS = ("repeated tokens", "tokens")
@@ -51,7 +53,7 @@ class Featurizer:
         return self._joined(texts, states), context
 
     def differences(self, pairs: Sequence[Pair]) -> Features:
-        """Reply a's features minus reply b's. There must be a pair."""
+        """Reply a's features minus reply b's, with all that a prior needs. There must be a pair."""
         found = None
         for start in range(0, len(pairs), SLICE):
             read = self.features(texts_of(pairs[start : start + SLICE]))
@@ -59,7 +61,21 @@ class Featurizer:
             a, b = read.values.unflatten(0, (-1, 2)).unbind(1)
             found.values[start : start + SLICE] = a - b
         assert found
-        return found
+        return Features(found.values, self._with_qualities(found.blocks))
+
+    def _with_qualities(self, blocks: Sequence[Block]) -> tuple[Block, ...]:
+        views = iter(self._qualities)
+        return tuple(
+            replace(block, qualities=next(views)[:, : block.stop - block.start])
+            if block.kind == "states"
+            else block
+            for block in blocks
+        )
+
+    @cached_property
+    def _qualities(self) -> list[Tensor]:
+        views = (view for view in (self.backbone, *self.views) if isinstance(view, ModelView))
+        return [quality_directions(view, self.cache) for view in views]
 
     def _joined(self, texts: Sequence[Text], states: Tensor) -> Features:
         parts: list[Tensor] = []

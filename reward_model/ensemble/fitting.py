@@ -9,8 +9,9 @@ from torch import Tensor
 
 from ...data.records import Vote
 from ..base import numbered
+from .evidence import Evidence
 from .features import Block, Features
-from .prior import Evidence, usual_prior
+from .prior import usual_prior
 from .regression import (
     Design,
     laplace_draws,
