@@ -3,12 +3,14 @@
     python benchmarks/against_trl.py PROMPTS [--team tone] [--seeds 3] [--plot FILE.png]
 
 PROMPTS are texts to continue. trl has the best settings of a grid, on the first seed and the middle count of
-labels. Every adapter is then scaled to the same KL. Each result is cached, so an interrupted run goes on.
+labels, by the noiseless judge. Every adapter is then scaled to the same KL. Each result is cached, so an
+interrupted run goes on.
 """
 
 import json
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -17,10 +19,10 @@ import numpy as np
 from label_efficiency import labels_needed
 from loop import team_config
 from matplotlib.figure import Figure
-from pool import Pool, pool_parser
+from pool import REPLIES, Pool, pool_parser
 from safetensors.torch import load_file, save_file
 from teams import TEAMS, a_wins
-from trl_preferences import Rows, dpo, grpo
+from trl_preferences import Rows, Scorer, dpo, grpo, reward_model
 
 from prefloop.data.records import digest
 from prefloop.pipeline.commands.process import set_up_process
@@ -31,11 +33,14 @@ from prefloop.runtime.hub import locate
 from prefloop.runtime.policy import load_policy
 
 RECIPE, KL = "quickstart", 8.0
-OURS = "prefloop"
-PEERS: dict[str, tuple[Callable[..., None], list[tuple[float, float]]]] = {
-    "trl's DPO": (dpo, list(product([1e-4, 3e-4, 1e-3], [0.1, 0.3]))),
-    "trl's reward model with GRPO": (grpo, list(product([3e-4, 1e-3], [3e-5, 1e-4]))),
+SETTINGS = ["ppo.steps=3", "evaluate.budget=0", "evaluate.samples=8"]  # GRPO draws as many replies
+OURS, DPO, GRPO = "prefloop", "trl's DPO", "trl's reward model with GRPO"
+GRIDS = {  # of the learning rate and β
+    OURS: [()],
+    DPO: list(product([3e-4, 1e-3], [0.1, 0.4])),
+    GRPO: [(5e-4, 0.0), (1.5e-3, 0.0), (1.5e-3, 0.1)],
 }
+REWARD_RATES = [3e-5, 1e-4, 3e-4]
 
 
 def random_votes(pool: Pool, team: str, count: int, seed: int) -> Rows:
@@ -54,6 +59,17 @@ def random_votes(pool: Pool, team: str, count: int, seed: int) -> Rows:
     ]
 
 
+def agreement(pool: Pool, team: str, score: Scorer) -> float:
+    """A reward's correlation with the noiseless judge, among the replies to each test prompt."""
+    prompts, replies = zip(*((prompt.content, reply) for prompt, reply in pool.texts))
+    scores = [
+        score(prompts[at : at + REPLIES], replies[at : at + REPLIES])
+        for at in range(0, len(replies), REPLIES)
+    ]
+    centred = ((each - each.mean(1, keepdims=True)).ravel() for each in (np.array(scores), pool.worth(team)))
+    return float(np.corrcoef(*centred)[0, 1])
+
+
 def win_rate_at_kl(pool: Pool, team: str, adapter: Path) -> float:
     """Scales the adapter, in place, until it is within a twentieth of `KL`."""
     path = adapter / "adapter_model.safetensors"
@@ -70,48 +86,56 @@ def win_rate_at_kl(pool: Pool, team: str, adapter: Path) -> float:
 def main() -> None:
     parser = pool_parser(__doc__)
     parser.add_argument("--team", choices=TEAMS, default="tone")
-    parser.add_argument("--labels", type=int, nargs="+", default=[76, 300, 1200])
+    parser.add_argument("--labels", type=int, nargs="+", default=[32, 128, 512])
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--set", nargs="*", default=[], metavar="KEY=VALUE", help="overrides of the recipe")
     parser.add_argument("--plot", type=Path)
     options = parser.parse_args()
     set_up_process()
-    team, sizes, recipe = options.team, options.labels, load_config(RECIPE, options.set)
+    team, sizes, changes = options.team, options.labels, SETTINGS + options.set
+    recipe, middle = load_config(RECIPE, changes), sizes[len(sizes) // 2]
     pool = Pool(options.prompts, recipe.policy, options.cache)
 
-    def train(method: str, choice: Any, labels: int, seed: int, folder: Path) -> Path:
-        rounds = recipe.labelling.rounds
-        overrides = [
-            *options.set,
-            f"labelling.pairs={labels // rounds}",
-            "evaluate.budget=0",
-            "evaluate.samples=8",
-        ]
-        config = team_config(pool, team, RECIPE, folder, seed, overrides)
-        if method == OURS:
-            execute("run", config)
-            return RunFolder(folder).checkpoint(rounds, RunFolder(folder).checkpoint_steps(rounds)[-1])
-        PEERS[method][0](config, random_votes(pool, team, labels, seed), pool.training, folder, *choice)
-        return folder
-
-    def result(*job: Any) -> float:
-        path = pool.folder / f"{digest(team, options.set, job)}.json"
+    def cached(measure: Callable[..., float], *job: Any) -> float:
+        path = pool.folder / f"{digest(team, changes, job)}.json"
         if not path.exists():
-            with tempfile.TemporaryDirectory() as scratch:
-                path.write_text(json.dumps(win_rate_at_kl(pool, team, train(*job, Path(scratch, "run")))))
-            print(*job, path.read_text(), flush=True)
+            path.write_text(json.dumps(measure(*job)))
+        print(*job, path.read_text(), flush=True)
         return json.loads(path.read_text())
 
-    choices: dict[str, Any] = {OURS: None}
-    for method, (_, grid) in PEERS.items():
-        choices[method] = grid[np.argmax([result(method, each, sizes[len(sizes) // 2], 0) for each in grid])]
+    def reward_quality(rate: float) -> float:
+        return agreement(pool, team, reward_model(recipe, random_votes(pool, team, middle, 0), rate))
+
+    def win_rate(method: str, choice: tuple[float, ...], labels: int, seed: int) -> float:
+        rounds = recipe.labelling.rounds
+        with tempfile.TemporaryDirectory() as scratch:
+            out = Path(scratch, "run")
+            config = team_config(
+                pool, team, RECIPE, out, seed, [*changes, f"labelling.pairs={labels // rounds}"]
+            )
+            if method == OURS:
+                execute("run", config)
+                out = RunFolder(out).checkpoint(rounds, RunFolder(out).checkpoint_steps(rounds)[-1])
+            elif method == DPO:
+                dpo(config, random_votes(pool, team, labels, seed), out, *choice)
+            else:
+                score = reward_model(config, random_votes(pool, team, labels, seed), reward_rate)
+                grpo(config, score, pool.training, out, *choice)
+            return win_rate_at_kl(pool, team, out)
+
+    result = partial(cached, win_rate)
+    reward_rate = max(REWARD_RATES, key=partial(cached, reward_quality))
+    choices = {
+        method: grid[np.argmax([result(method, each, middle, 0) for each in grid])]
+        for method, grid in GRIDS.items()
+    }
     curves = {
         method: np.mean(
             [[result(method, choice, size, seed) for size in sizes] for seed in range(options.seeds)], 0
         )
         for method, choice in choices.items()
     }
-    best = np.max([curves[method] for method in PEERS], 0)
+    best = np.max([curves[method] for method in (DPO, GRPO)], 0)
     ratios = labels_needed(-curves[OURS], sizes, -best) / sizes
     print(
         json.dumps(

@@ -49,7 +49,7 @@ def dpo(config: Config, votes: Rows, out: Path, rate: float, beta: float) -> Non
         learning_rate=rate,
         beta=beta,
         num_train_epochs=2,
-        per_device_train_batch_size=16,
+        per_device_train_batch_size=8,
     )
     rows = Dataset.from_list(votes)
     trainer = DPOTrainer(config.policy.model, args=settings, train_dataset=rows, peft_config=_adapter())
@@ -65,8 +65,8 @@ def reward_model(config: Config, votes: Rows, rate: float) -> Scorer:
         settings = RewardConfig(
             **_common(scratch, config.seed, lora=False),
             learning_rate=rate,
-            num_train_epochs=2,
-            per_device_train_batch_size=16,
+            num_train_epochs=3,
+            per_device_train_batch_size=8,
             eos_token=tokenizer.eos_token or tokenizer.sep_token,
         )
         reward = RewardTrainer(backbone, settings, train_dataset=Dataset.from_list(votes))
@@ -105,5 +105,7 @@ def grpo(
         train_dataset=Dataset.from_dict({"prompt": [prompt.content for prompt in prompts]}),
         peft_config=_adapter(),
     )
+    # Given a strided input, torch copies a frozen head once a row. The results are the same.
+    trainer.model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())
     trainer.train()
     trainer.save_model(str(out))

@@ -1,7 +1,7 @@
 """The Gaussian prior on the weights, whose variances the votes' evidence then sets.
 
-A view's states have one variance, and their widest axes another. Every scalar, common word and quality has its
-own, so that what the votes ignore fades out: automatic relevance determination (MacKay 1992).
+A view's states have one variance, and their widest axes another. Every scalar, common word and quality has
+its own, so that what the votes ignore fades out: automatic relevance determination (MacKay 1992).
 """
 
 from collections.abc import Sequence
