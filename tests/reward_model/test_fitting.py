@@ -5,10 +5,11 @@ import pytest
 import torch
 from sklearn.linear_model import LogisticRegression, RidgeCV
 
+from prefloop.reward_model.ensemble.evidence import Evidence
 from prefloop.reward_model.ensemble.features import Block
 from prefloop.reward_model.ensemble.fitting import Comparisons, fit_posterior
 from prefloop.reward_model.ensemble.heads import view_shares
-from prefloop.reward_model.ensemble.prior import Evidence, usual_prior
+from prefloop.reward_model.ensemble.prior import usual_prior
 from prefloop.reward_model.ensemble.regression import (
     Design,
     laplace_draws,
@@ -71,14 +72,33 @@ def test_the_evidence_settles_where_a_plain_primal_fit_does():
 
 
 def test_the_prior_gives_inputs_and_weights_the_same_margins():
-    blocks = Block("a", "states", 0, 20), Block("b", "scalars", 20, 23), Block("b", "words", 23, 160)
-    rows = torch.randn(50, 160) * torch.rand(160) + torch.randn(50, 1)
+    torch.manual_seed(0)
+    states = Block("a", "states", 0, 20, qualities=torch.randn(2, 20))
+    blocks = states, Block("b", "scalars", 20, 23), Block("b", "words", 23, 160)
+    rows = 2 * torch.randn(50, 160) * torch.rand(160) + torch.randn(50, 1)
     prior = usual_prior(rows, blocks)
-    standard = torch.randn(20 + 3 + 100, 4)
-    torch.testing.assert_close(
-        prior.inputs(rows) @ standard, rows @ prior.weights(standard), atol=1e-4, rtol=0
-    )
-    assert float(prior.inputs(rows)[:, :20].square().sum(1).mean()) == pytest.approx(0.8, rel=1e-3)
+    inputs, standard = prior.inputs(rows), torch.randn(len(prior.scale), 4)
+    torch.testing.assert_close(inputs @ standard, rows @ prior.weights(standard), atol=1e-4, rtol=0)
+    variances = inputs.square().mean(0)
+    widest_axes = variances[20 + 3 + 100 : -2]
+    assert 0.8 < variances[:20].sum() + widest_axes.sum() <= 1.001
+    assert variances[-2:].tolist() == pytest.approx([0.005] * 2, rel=1e-3)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_few_votes_find_a_known_quality_and_lose_little_to_idle_ones(sign):
+    qualities = torch.randn(21, 500, generator=torch.Generator().manual_seed(1))
+    truth = sign * 1.2 * qualities[0] / qualities[0].norm()
+
+    unseen = simulate(4000, truth, seed=2)
+
+    def log_loss(known):
+        votes = simulate(120, truth, blocks=(Block("one", "states", 0, 500, qualities=known),))
+        margins = unseen.difference @ mean_weight(votes)
+        return float(torch.nn.functional.binary_cross_entropy_with_logits(margins, unseen.target))
+
+    assert log_loss(qualities[:20]) < log_loss(None) - 0.1
+    assert log_loss(qualities[1:]) < log_loss(None) + 0.03
 
 
 @pytest.mark.parametrize("count", [150, 1200])

@@ -14,6 +14,7 @@ from prefloop.reward_model.ensemble.features import FeatureCache
 from prefloop.reward_model.ensemble.featurizer import Featurizer
 from prefloop.reward_model.ensemble.fitting import Comparisons
 from prefloop.reward_model.ensemble.model import RewardEnsemble
+from prefloop.reward_model.ensemble.qualities import contrasts
 from prefloop.reward_model.ensemble.views import Backbone, Embedding, Score
 from prefloop.reward_model.settings import RewardSettings
 from prefloop.reward_model.sources import load_ensemble, open_view
@@ -152,3 +153,17 @@ def test_odd_texts_give_finite_rewards(tmp_path, featurize, count):
     texts = [(prompt, reply) for prompt in ODD_PROMPTS for reply in ODD]
     ensemble = fit(featurizer, [Vote(Pair(prompt, reply, ""), "a") for prompt, reply in texts[:count]])
     assert ensemble.training_reward(*zip(*texts)).isfinite().all()
+
+
+def test_models_give_each_quality_a_direction_and_functions_see_only_the_votes(tmp_path, featurize):
+    encoder = tiny.save(tmp_path / "encoder", "bert", AutoModel)
+    featurizer = featurize(function(tmp_path, "{' good': 1, ' bad': 0}[text]"), encoder)
+    blocks = featurizer.differences([Pair(Prompt("a film"), " good", " bad")]).blocks
+    assert [block.qualities is not None for block in blocks] == [block.kind == "states" for block in blocks]
+    texts = contrasts()["formal"]
+    pairs = [Pair(prompt, more, less) for (prompt, more), (_, less) in zip(texts[0::2], texts[1::2])]
+    plain = featurize(encoder).differences(pairs)
+    wanted = [plain.values[:, block.columns].mean(0) for block in plain.blocks if block.kind == "states"]
+    found = [block.qualities[list(contrasts()).index("formal")] for block in blocks if block.kind == "states"]
+    assert all(each.any() for each in wanted)
+    torch.testing.assert_close(found, wanted, atol=1e-5, rtol=0)
