@@ -105,8 +105,9 @@ class _OwnCache:
         def record(layer: Layer, *states: Tensor) -> None:
             if layer.index not in self.cache:
                 self.sums = sums_to_decode(states[0], self.model.config.num_attention_heads)
-                empty = [part[:0].transpose(0, 1).expand(len(self.lengths), -1, -1, -1) for part in states]
-                self.cache[layer.index] = self._widened(*empty)
+                count, width = len(self.lengths), self.pace.columns(self.final, self.final)
+                rooms = [part.new_empty(count, part.shape[1], width, part.shape[2]) for part in states]
+                self.cache[layer.index] = self._widened(*(room[:, :, :0] for room in rooms))
             for cached, part in zip(self.cache[layer.index], states):
                 cached[to_rows, :, to_columns] = part.index_select(0, slots)
 
@@ -115,8 +116,8 @@ class _OwnCache:
 
     def _widened(self, keys: Tensor, values: Tensor) -> list[Tensor]:
         more = self.columns - keys.shape[2]
-        keys = F.pad(keys.mT, (0, more)).mT if self.sums else F.pad(keys, (0, 0, 0, more))
-        return [keys, F.pad(values, (0, 0, 0, more))]
+        keys = _pad_in_place(keys.mT, (0, more)).mT if self.sums else _pad_in_place(keys, (0, 0, 0, more))
+        return [keys, _pad_in_place(values, (0, 0, 0, more))]
 
     def keep(self, rows: np.ndarray) -> None:
         moved = np.flatnonzero(rows != np.arange(len(rows)))
@@ -151,6 +152,12 @@ class _OwnCache:
         keys[self.rows, :, self.positions] = key
         values[self.rows, :, self.positions] = value
         return self.block.attend(layer, query, keys, values)
+
+
+def _pad_in_place(part: Tensor, padding: tuple[int, ...]) -> Tensor:
+    """Its storage must have the room. New tensors would each leave a hole too small for the next."""
+    wider = F.pad(part, padding)
+    return part.as_strided([wider.numel()], [1]).view_as(wider).copy_(wider)
 
 
 def _is_captured(model: PreTrainedModel, compute: Compute) -> bool:
