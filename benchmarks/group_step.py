@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from peer import CHAT, HERE, SETUP_HELP, Outcome, in_bf16, run_ours, run_trl
+from peer import CHAT, HERE, SETUP_HELP, Outcome, in_bf16, quickest, run_ours, run_trl
 from transformers import AutoTokenizer
 
 from prefloop.data.formats.reading import read_prompts
@@ -60,7 +60,7 @@ def main() -> None:
     parser.add_argument("--new-tokens", type=int, default=128)
     parser.add_argument("--full", action="store_true", help="tune in full, and not through LoRA")
     parser.add_argument("--steps", type=int, default=2, help="warm ones")
-    usual = ["bfloat16,8"] if in_bf16() else ["float32,8"]
+    usual = [quickest("bfloat16,8" if in_bf16() else "float32,8")]
     parser.add_argument("--trl", nargs="*", default=usual, help=SETUP_HELP)
     arguments = parser.parse_args()
 

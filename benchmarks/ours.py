@@ -5,6 +5,7 @@ from prefloop.pipeline.commands.process import set_up_process
 set_up_process()
 
 import gc  # noqa: E402
+from statistics import fmean  # noqa: E402
 
 from recorder import Recorder  # noqa: E402
 from torch.profiler import profile  # noqa: E402
@@ -27,6 +28,7 @@ def recorded_step(trainer: Trainer) -> dict[str, float]:
     else:
         metrics = take_step(trainer)
     more = {name: metrics[name] for name in ("first_log_ratio", "rollout_seconds") if name in metrics}
+    more["positive"] = fmean(float(rollout.members.mean()) > 0 for rollout in trainer.rollouts)
     recorder.step(trainer.settings.batch_size, metrics["response_tokens"], metrics["kl"], **more)
     return metrics
 

@@ -13,7 +13,12 @@ from typing import Any
 
 HERE = Path(__file__).resolve().parent
 CHAT, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
-SETUP_HELP = "WEIGHTS,MICRO-BATCH[,autocast][,eager], such as bfloat16,8 or float32,4,autocast"
+SETUP_HELP = "WEIGHTS,MICRO-BATCH[,autocast][,eager][,malloc], such as bfloat16,8 or float32,4,autocast"
+MALLOC = {
+    "THP_MEM_ALLOC_ENABLE": "1",
+    "MALLOC_MMAP_THRESHOLD_": str(1 << 28),
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 40),
+}
 
 
 @dataclass(frozen=True)
@@ -22,8 +27,11 @@ class Outcome:
     steps: list[dict[str, float]]
 
     def warm(self, name: str) -> float:
-        """The mean over all steps but the first, which allocates the optimiser and prepares kernels."""
-        return fmean(step[name] for step in self.steps[1:])
+        """The mean over all steps but the first, which allocates the optimiser and prepares kernels.
+
+        A lone step stands for itself.
+        """
+        return fmean(step[name] for step in self.steps[1:] or self.steps)
 
     @property
     def peak_gb(self) -> float:
@@ -58,11 +66,13 @@ def run_ours(scratch: Path, prompts: list[Any], job: dict[str, Any], **variables
 
 
 def run_trl(script: str, scratch: Path, setup: str, job: dict[str, Any]) -> Outcome:
-    """`setup` is as `SETUP_HELP` says."""
+    """`setup` is as `SETUP_HELP` says. `malloc` gives trl the allocator settings of our command."""
     weights, micro_batch, *flags = setup.split(",")
     job = job | {"weights": weights, "micro_batch": int(micro_batch), "autocast": "autocast" in flags}
     job["attention"] = "eager" if "eager" in flags else "sdpa"
     variables = {"ACCELERATE_MIXED_PRECISION": "bf16" if job["autocast"] else "no"}
+    if "malloc" in flags:
+        variables |= MALLOC
     if script == "trl_ppo.py":
         paths = [str(_last_trl_with_ppo()), os.environ.get("PYTHONPATH")]
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
@@ -78,12 +88,24 @@ def _last_trl_with_ppo() -> Path:
     return folder
 
 
+def fold_head_input(model: Any) -> None:
+    """For a peer. Given a slice of the states, torch would copy a frozen head's weight once for each row."""
+    model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: (inputs[0].contiguous(),))
+
+
 def in_bf16() -> bool:
     import torch
 
     from prefloop.runtime.compute import Compute
 
     return Compute.detect().dtype == torch.bfloat16
+
+
+def quickest(setup: str) -> str:
+    """With the options that suit this machine. In bf16, a CPU's fused attention is the slower."""
+    import torch
+
+    return setup if torch.cuda.is_available() else setup + ",eager" * in_bf16() + ",malloc"
 
 
 def ceiling() -> float:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peer import CHAT, GPT2, SETUP_HELP, ceiling, in_bf16, run_ours, run_trl
+from peer import CHAT, GPT2, SETUP_HELP, ceiling, in_bf16, quickest, run_ours, run_trl
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from prefloop.data.formats.reading import read_prompts
@@ -51,10 +51,10 @@ def main() -> None:
     parser.add_argument("--work", choices=["chat", "long", "distilgpt2"], default="chat")
     parser.add_argument("--model", help="in place of the work's own")
     parser.add_argument("--episodes", type=int, default=32)
-    parser.add_argument("--steps", type=int, default=1, help="warm ones")
+    parser.add_argument("--steps", type=int, default=1, help="warm ones; 0 times the first")
     parser.add_argument("--seed", type=int, default=0)
     usual = ["float32,8,autocast", "bfloat16,8"] if in_bf16() else ["float32,8"]
-    parser.add_argument("--trl", nargs="*", default=usual, help=SETUP_HELP)
+    parser.add_argument("--trl", nargs="*", default=[*map(quickest, usual)], help=SETUP_HELP)
     arguments = parser.parse_args()
     name, episodes = arguments.model or (GPT2 if arguments.work == "distilgpt2" else CHAT), arguments.episodes
 

@@ -34,10 +34,10 @@ class Recorder:
         self.last = time.perf_counter()
 
     def step(self, replies: int, tokens: float, kl: float, **more: float) -> None:
-        """`kl` is in nats a reply."""
+        """`kl` is in nats a reply. A job with a goal also gives the share that is `positive`."""
         if on_gpu := torch.cuda.is_available():
             torch.cuda.synchronize()
-        now, positive = time.perf_counter(), self.folder / "positive"
+        now = time.perf_counter()
         host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         row = {
             "seconds": now - self.last,
@@ -46,7 +46,6 @@ class Recorder:
             "kl": kl,
             "updates": len(self.stepped) / max(1, len(set(self.stepped))),
             "peak_gb": (torch.cuda.max_memory_allocated() if on_gpu else host) / 1e9,
-            "positive": float(positive.read_text()) if positive.exists() else 0.0,
             **more,
         }
         self.rows.append(row)

@@ -1,13 +1,11 @@
-"""The reward functions of the training benchmarks. Both sides call the very same ones."""
+"""The reward functions of the training benchmarks. Both sides are paid by the very same code."""
 
-import sys
-from pathlib import Path
+from statistics import fmean
 from typing import Any
 
-import torch
-from sentiment import log_odds
+from prefloop.reward_model.sources import load_reward
 
-from prefloop.runtime.compute import has_bf16
+last_batch: dict[str, float] = {}  # for the recorder
 
 
 def _texts(completions: list[Any]) -> list[str]:
@@ -19,10 +17,13 @@ def letters(prompts: list[Any], completions: list[Any], **_: Any) -> list[float]
     return [text.count("e") / (len(text) + 1) for text in _texts(completions)]
 
 
-def positive(prompts: list[Any], completions: list[Any], **_: Any) -> list[float]:
-    """The judge's log-odds on a continued text, or on a chat's reply. Leaves the share for the recorder."""
-    openings = [each if isinstance(each, str) else "" for each in prompts]
-    dtype = torch.bfloat16 if has_bf16(torch.device("cpu")) else torch.float32
-    scores = log_odds(openings, _texts(completions), dtype)
-    Path(sys.argv[1], "positive").write_text(str(float((scores > 0).float().mean())))
-    return scores.tolist()
+def classifier(name: str) -> Any:
+    """For trl: the log-odds that prefloop pays when it is given this name."""
+    model = load_reward(name)
+
+    def positive(prompts: list[Any], completions: list[Any], **_: Any) -> list[float]:
+        scores = model.score(prompts, _texts(completions))
+        last_batch["positive"] = fmean(score > 0 for score in scores)
+        return scores
+
+    return positive

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from peer import CHAT, ceiling
+from peer import CHAT, ceiling, fold_head_input
 from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig
 
 from prefloop.data.formats.reading import read_prompts
@@ -64,6 +64,7 @@ def main() -> None:
     with_lora(ours)
     prepare(ours, compute)
     theirs = AutoModelForCausalLM.from_pretrained(files.folder, dtype=compute.dtype)
+    fold_head_input(theirs)
     adapter = with_lora(theirs)
     theirs.to(compute.device, compute.dtype).eval()
 

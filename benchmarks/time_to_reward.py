@@ -14,12 +14,12 @@ from statistics import median
 from typing import Any
 
 import yaml
-from peer import CHAT, GPT2, HERE, SETUP_HELP, Outcome, in_bf16, run_ours, run_trl
+from peer import CHAT, GPT2, SETUP_HELP, Outcome, in_bf16, quickest, run_ours, run_trl
+from sentiment import JUDGE
 
 from prefloop.data.formats.reading import read_prompts
 from prefloop.data.records import plain_text
 
-PATIENCE = 10  # times our seconds, after which trl is stopped
 TRL_USUAL = {"replies": 32, "minibatches": 1, "num_generations": 4, "beta": 0.04}
 
 
@@ -69,6 +69,7 @@ def main() -> None:
     parser.add_argument("--goal", type=float, default=0.85)
     parser.add_argument("--most-kl", type=float, default=12)
     parser.add_argument("--most-steps", type=int, default=100)
+    parser.add_argument("--patience", type=float, default=10, help="times our seconds, at which trl stops")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--set", nargs="*", default=[], metavar="KEY=VALUE", help="changes to our defaults")
     parser.add_argument("--trl", nargs="*", help="rivals, such as method=grpo,learning_rate=2e-4,beta=0.1")
@@ -84,7 +85,7 @@ def main() -> None:
         prompts = [[{"role": "user", "content": f"Finish this film review: {text}"}] for text in prompts]
     job = {"goal": [arguments.goal, arguments.most_kl], "steps": arguments.most_steps}
     settings = {"policy.model": model, "policy.max_new_tokens": task.new_tokens, "ppo.critic": "none"}
-    settings |= {"ppo.reward_model": f"{HERE}/rewards.py:positive", "ppo.lora": {} if task.lora else None}
+    settings |= {"ppo.reward_model": JUDGE, "ppo.lora": {} if task.lora else None}
     settings |= pairs(arguments.set)
     rivals = arguments.trl
     if rivals is None:
@@ -92,8 +93,8 @@ def main() -> None:
             f"method={method},learning_rate={rate}" for rate in task.rates for method in ("grpo", "rloo")
         ]
     # In full tuning, bf16 weights would round small updates away.
-    usual = "float32,16" if not in_bf16() else "bfloat16,16" if task.lora else "float32,16,autocast"
-    setup = arguments.trl_setup or usual
+    usual = "float32,32" if not in_bf16() else "bfloat16,32" if task.lora else "float32,32,autocast"
+    setup = arguments.trl_setup or quickest(usual)
 
     with tempfile.TemporaryDirectory() as scratch:
 
@@ -105,14 +106,14 @@ def main() -> None:
             config = (
                 TRL_USUAL | {"max_completion_length": task.new_tokens, "seed": seed} | pairs(rival.split(","))
             )
-            work = {"model": model, "prompts": prompts, "reward": "positive", "lora": task.lora}
+            work = {"model": model, "prompts": prompts, "reward": JUDGE, "lora": task.lora}
             outcome = run_trl(
                 "trl_groups.py", Path(scratch), setup, job | work | {"seconds": cap, "config": config}
             )
             return seconds_to_goal(f"trl, {rival}, seed {seed}", outcome)
 
         our_times = [ours(seed) for seed in arguments.seeds]
-        cap, (first, *others), times = PATIENCE * median(our_times), arguments.seeds, {}
+        cap, (first, *others), times = arguments.patience * median(our_times), arguments.seeds, {}
         if math.isinf(cap) or not rivals:
             return
         for rival in rivals:
@@ -120,7 +121,7 @@ def main() -> None:
         best = min(times, key=times.__getitem__)
         theirs = median([times[best], *(trl(best, seed, cap) for seed in others)])
     if math.isinf(theirs):
-        print(f"trl did not get there, within the limit on KL and {PATIENCE} times our time")
+        print(f"trl did not get there, within the limit on KL and {arguments.patience:g} times our time")
     else:
         print(f"By the medians, prefloop is {theirs / median(our_times):.2f}× as fast as {best}")
 

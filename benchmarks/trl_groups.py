@@ -5,6 +5,7 @@ from typing import Any
 import rewards
 import torch
 from datasets import Dataset
+from peer import fold_head_input
 from peft import LoraConfig
 from recorder import Recorder
 from transformers import AutoTokenizer, TrainerCallback
@@ -21,13 +22,13 @@ class Clock(TrainerCallback):
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
         """trl's KL is a token's."""
         replies, length = args.generation_batch_size, logs["completions/mean_length"]
-        recorder.step(replies, replies * length, logs["kl"] * length)
+        recorder.step(replies, replies * length, logs["kl"] * length, **rewards.last_batch)
 
 
 def main() -> None:
     options = dict(JOB["config"])
     method, replies, minibatches = (options.pop(name) for name in ("method", "replies", "minibatches"))
-    settings, trainer = {"grpo": (GRPOConfig, GRPOTrainer), "rloo": (RLOOConfig, RLOOTrainer)}[method]
+    settings, kind = {"grpo": (GRPOConfig, GRPOTrainer), "rloo": (RLOOConfig, RLOOTrainer)}[method]
     micro_batch = min(JOB["micro_batch"], replies // minibatches)
     loading = {"dtype": getattr(torch, JOB["weights"]), "attn_implementation": JOB["attention"]}
     config = settings(
@@ -50,15 +51,18 @@ def main() -> None:
     )
     config._n_gpu = min(config.n_gpu, 1)
     tokenizer = AutoTokenizer.from_pretrained(JOB["model"], padding_side="left")
-    trainer(
+    trainer = kind(
         JOB["model"],
-        getattr(rewards, JOB["reward"]),
+        rewards.letters if JOB["reward"] == "letters" else rewards.classifier(JOB["reward"]),
         args=config,
         train_dataset=Dataset.from_dict({"prompt": JOB["prompts"]}),
         processing_class=tokenizer,
         callbacks=[Clock()],
         peft_config=LoraConfig(r=16, lora_alpha=32, target_modules="all-linear") if JOB["lora"] else None,
-    ).train()
+    )
+    for model in filter(None, (trainer.model, trainer.ref_model)):
+        fold_head_input(model)
+    trainer.train()
 
 
 main()

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from datasets import Dataset
+from peer import fold_head_input
 from recorder import Recorder
 from transformers import (
     AutoModelForCausalLM,
@@ -67,6 +68,8 @@ def main() -> None:
         **JOB["config"],
     )
     policy, reference = (AutoModelForCausalLM.from_pretrained(JOB["model"], **loading) for _ in range(2))
+    for model in (policy, reference):
+        fold_head_input(model)
     critic, reward = classifier(JOB["model"]), classifier(JOB["reward"])
     torch.nn.init.zeros_(critic.score.weight)
     ppo_trainer.batch_generation = noted_generation
