@@ -93,7 +93,7 @@ def main() -> None:
             f"method={method},learning_rate={rate}" for rate in task.rates for method in ("grpo", "rloo")
         ]
     # In full tuning, bf16 weights would round small updates away.
-    usual = "float32,32" if not in_bf16() else "bfloat16,32" if task.lora else "float32,32,autocast"
+    usual = "float32,16" if not in_bf16() else "bfloat16,16" if task.lora else "float32,32,autocast"
     setup = arguments.trl_setup or quickest(usual)
 
     with tempfile.TemporaryDirectory() as scratch:
