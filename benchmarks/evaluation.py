@@ -1,258 +1,225 @@
 """What `evaluate` picks, how well it measures, and the labels that simpler plans need to do as well.
 
-    python benchmarks/evaluation.py POOL.npz [POOL.npz ...]
+    python benchmarks/evaluation.py POOL.npz [POOL.npz ...] [--part PART ...]
 
-A pool, from `evaluation_pool.py`, is a world in which everything can be enumerated. For each prompt, a policy
-chooses among that prompt's pooled replies in proportion to its importance weights. Votes are the noisy ones
-of `teams.py`, and scores are the team's own. Ours is the product's code, and the baselines are vectorised.
+Pools are from `evaluation_pool.py`. The product's own code runs on replies and labels drawn from them.
+
+    plain     the pool as it is
+    gamed     the judge dislikes what the last checkpoint favours, and the reward does not see it
+    levelled  no checkpoint is better than the start, and a tenth of the votes are skipped
+    stopping  the start, the first checkpoint and the gamed one, with those skips, in three looks
+    ablation  what each part of the method adds
 """
 
 import argparse
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from evaluation_world import World, baseline_regret, round_robin_error, round_robin_intervals
 from numpy.random import Generator
-from scipy.special import expit
-from teams import CARELESS, SURENESS, usual_gap
 
 from prefloop.pipeline.gvf.decision import Decision, decide
-from prefloop.pipeline.gvf.estimator import Array, Indices, mixture_weights
-from prefloop.pipeline.gvf.findings import against_start
-from prefloop.pipeline.gvf.fresh import FreshVotes
+from prefloop.pipeline.gvf.estimator import Array, Indices
+from prefloop.pipeline.gvf.figures import JudgeFigures
+from prefloop.pipeline.gvf.fresh import GAIN, FreshVotes
 from prefloop.pipeline.gvf.ledger import Ledger
-from prefloop.pipeline.gvf.steering import allot
+from prefloop.pipeline.gvf.steering import allot, label_propensities, take_turns
 from prefloop.pipeline.gvf.study import EvalBatch, Study, prompt_slots
-from prefloop.reward_model.metrics.statistics import Z
 
-MULTIPLES = 2.0 ** np.arange(-2, 4.5, 0.5)  # of our budget, at which the baselines are tried
+MULTIPLES = (0.25, 0.5, 1, 1.5, 2, 3, 4, 6, 8)  # of our budget, at which the baselines are tried
+STOPPING = (160, 256)  # a budget and samples that make three looks
+ANSWERED = 0.9
 
-
-@dataclass(frozen=True)
-class World:
-    policies: Array  # [prompts, replies, K]
-    log_probs: Array  # likewise
-    worth: Array  # [prompts, replies], in usual gaps
-    signals: dict[str, Array]  # likewise
-    votes: bool = True
-    answered: float = 1.0  # the share of pairs
-
-    @classmethod
-    def load(cls, path: Path) -> "World":
-        signals = dict(np.load(path))
-        log_probs = signals.pop("log_probs")
-        worth = signals.pop("worth")
-        count = log_probs.shape[2]
-        weights = mixture_weights(log_probs.reshape(-1, count), np.full(count, 1 / count))
-        weights = weights.reshape(log_probs.shape) + 1e-300
-        policies = weights / weights.sum(1, keepdims=True)
-        return cls(policies, np.log(policies), worth / usual_gap(worth[:, ::count]), signals)
-
-    @property
-    def count(self) -> int:
-        return self.policies.shape[2]
-
-    @cached_property
-    def wins(self) -> Array:
-        return CARELESS / 2 + (1 - CARELESS) * expit(
-            SURENESS * (self.worth[:, :, None] - self.worth[:, None])
-        )
-
-    def rates(self, wins: Array) -> Array:
-        return np.einsum("prk,pro,po->k", self.policies, wins, self.policies[:, :, 0]) / len(wins)
-
-    @cached_property
-    def win_rates(self) -> Array:
-        """By this judge: a noisy vote, or the higher score."""
-        higher = np.sign(self.worth[:, :, None] - self.worth[:, None]) / 2 + 0.5
-        return self.rates(self.wins if self.votes else higher)
-
-    @cached_property
-    def truth(self) -> Array:
-        return (
-            self.win_rates
-            if self.votes
-            else np.einsum("prk,pr->k", self.policies, self.worth) / len(self.worth)
-        )
-
-    @cached_property
-    def _ladder(self) -> Array:
-        """Every prompt's and policy's cumulative probabilities, end to end, so that one search draws all."""
-        cumulative = self.policies.cumsum(1).clip(max=1).transpose(0, 2, 1).reshape(-1, self.worth.shape[1])
-        return (cumulative + np.arange(len(cumulative))[:, None]).ravel()
-
-    def draw(self, prompts: Indices, authors: Indices | int, rng: Generator) -> Indices:
-        rows = prompts * self.count + authors
-        return self._ladder.searchsorted(rows + rng.random(rows.shape)) % self.worth.shape[1]
-
-    def label(self, prompts: Indices, ours: Indices, theirs: Indices, rng: Generator) -> Array:
-        if not self.votes:
-            return self.worth[prompts, ours]
-        votes = (rng.random(ours.shape) < self.wins[prompts, ours, theirs]).astype(float)
-        return np.where(rng.random(ours.shape) < self.answered, votes, np.nan)
-
-    def collapsed(self) -> "World":
-        """The judge takes three usual gaps off what the last checkpoint favours. The reward stays."""
-        return replace(self, worth=self.worth - 3 * (self.policies.argmax(2) == self.count - 1))
-
-    def levelled(self) -> "World":
-        """The reward is as it was, but to the judge every checkpoint is exactly as good as the start."""
-        changes = (self.policies - self.policies[:, :, :1]).reshape(-1, self.count)
-        gained = changes @ np.linalg.lstsq(changes, self.worth.ravel())[0]
-        return replace(self, worth=(self.worth - gained.reshape(self.worth.shape)) * (not self.votes))
+Need = Callable[[Array, Array], Array]  # each reply's, from the weights and the true variance of its label
+Results = dict[str, Array]  # each has a row for every repeat
 
 
-def ours(world: World, budget: int, samples: int, rng: Generator, steer: bool) -> tuple[Study, Decision]:
-    ledger = Ledger.planned(samples, budget)
+def uniform(weights: Array, _: Array) -> Array:
+    return np.ones(len(weights))
+
+
+def oracle(weights: Array, variances: Array) -> Array:
+    return (weights**2).sum(1) * variances
+
+
+def true_variances(world: World, prompts: Indices, replies: Indices, opponents: Indices) -> Array:
+    """A vote's own, or that of a score among its likely author's."""
+    if world.votes:
+        wins = world.wins[prompts, replies, opponents]
+        return wins * (1 - wins)
+    return (world.means(world.worth**2) - world.truth**2)[world.policies[prompts, replies].argmax(1)]
+
+
+def study_of(world: World, ledger: Ledger, rng: Generator, need: Need | None) -> Study:
     study = Study([], world.votes, len(ledger.plan), ordered=True)
-    names = [str(k) for k in range(world.count)]
+    shares = np.full(world.count, 1 / world.count)
     for number, (size, labels) in enumerate(ledger.plan):
         if number and study.settled:
             break
-        shares = study.next_shares() if steer and number else np.full(world.count, 1 / world.count)
         slots = prompt_slots(size)
         asked = rng.integers(len(world.worth), size=slots[-1] + 1)
         prompts = asked[slots]
-        replies = world.draw(prompts, allot(shares * size, rng), rng)
+        authors = take_turns(world.count, size, rng)
+        replies = world.draw(prompts, authors, rng)
         opponents = world.draw(asked, 0, rng)[slots]
         signals = {name: values[prompts, replies] for name, values in world.signals.items()}
         opposing = {name: values[prompts, opponents] for name, values in world.signals.items() if world.votes}
-        look = EvalBatch(world.log_probs[prompts, replies], shares, slots + number * 10**6, signals, opposing)
-        if labels:
-            propensities = (
-                study.including(look).label_propensities(labels) if steer else np.full(size, labels / size)
-            )
-            picked = allot(propensities, rng)
-            look = look.labelled(propensities, picked, world.label(prompts, replies, opponents, rng)[picked])
-        study = study.including(look)
+        log_probs = world.log_probs(prompts, replies, authors)
+        look = EvalBatch(log_probs, shares, slots + number * 10**6, signals, opposing)
+        if need is None:
+            propensities, picked = study.including(look).choose(labels, rng)
+        else:
+            weights = Study([look], world.votes).weights
+            needs = need(weights[:, world.votes :], true_variances(world, prompts, replies, opponents))
+            propensities = label_propensities(needs, labels)
+            picked = allot(propensities, weights.argmax(1), rng)
+        answers = world.label(prompts, replies, opponents, rng)[picked]
+        study = study.including(look.labelled(propensities, picked, answers))
+    return study
+
+
+def decision_of(world: World, study: Study, ledger: Ledger, rng: Generator) -> tuple[Decision, int]:
+    """With the labels that its fresh pairs took."""
+    names = [str(k) for k in range(world.count)]
     decision = decide(study, names)
-    if not decision.wants_pairs:
-        return study, decision
-    prompts = rng.integers(len(world.worth), size=ledger.reserve // (1 if world.votes else 2))
+    cost = 1 if world.votes else 2
+    prompts = rng.integers(len(world.worth), size=ledger.reserve // cost)
     after = world.draw(prompts, decision.challenger, rng)
     before = world.draw(prompts, 0, rng)
-    margins = None if world.votes else world.worth[prompts, after] - world.worth[prompts, before]
-    answers = world.label(prompts, after, before, rng) if margins is None else np.sign(margins) / 2 + 0.5
-    fresh = FreshVotes(answers, -1 - np.arange(len(prompts)), np.zeros(len(prompts), bool), margins)
-    return study, decide(study, names, fresh)
-
-
-def shared_labels(world: World, arms: Indices, each: int, rng: Generator) -> Array:
-    """Each arm's mean of `each` labels, on prompts and opponents that all share. arms: [repeats, arms]."""
-    prompts = rng.integers(len(world.worth), size=(len(arms), 1, each))
-    replies = world.draw(prompts, arms[:, :, None], rng)
-    return world.label(prompts, replies, world.draw(prompts, 0, rng), rng).mean(2)
-
-
-def baseline(world: World, budget: int, repeats: int, rng: Generator, halving: bool) -> Indices:
-    """The picks of round robin, or of successive halving, which keeps the labels of its earlier rounds.
-
-    Ties go to the later checkpoint. Votes are not spent on the start, whose win rate is known.
-    """
-    arms = np.tile(np.arange(world.votes, world.count), (repeats, 1))
-    rounds = int(np.ceil(np.log2(arms.shape[1]))) if halving else 1
-    totals = 1e-9 * arms
-    seen = 0
-    for left in range(rounds, 0, -1):
-        each = max(budget // left // arms.shape[1], 1)
-        budget -= each * arms.shape[1]
-        seen += each
-        totals = totals + each * shared_labels(world, arms, each, rng)
-        kept = np.argsort(-totals)[:, : -(-arms.shape[1] // 2) if left > 1 else 1]
-        arms, totals = (np.take_along_axis(part, kept, 1) for part in (arms, totals))
-    return np.where(world.votes & (totals[:, 0] / seen < 0.5), 0, arms[:, 0])
-
-
-def regret(world: World, picks: Indices) -> float:
-    return float(world.truth.max() - world.truth[picks].mean())
-
-
-def round_robin_variance(world: World, budget: int) -> Array:
-    """Of each value that is not known beforehand. Exact."""
-    squares = (
-        world.truth
-        if world.votes
-        else np.einsum("prk,pr->k", world.policies, world.worth**2) / len(world.worth)
-    )
-    return (squares - world.truth**2)[world.votes :] * (world.count - world.votes) / budget
-
-
-def against_baselines(world: World, budget: int, found: float, repeats: int) -> str:
-    """The better one's regret at our budget, and the multiple of that at which it first matches ours."""
-    rng = np.random.default_rng(0)
-    curve: list[float] = []
-    for multiple in MULTIPLES:
-        labels = round(budget * multiple)
-        curve.append(min(regret(world, baseline(world, labels, repeats, rng, way)) for way in (False, True)))
-        if multiple >= 1 and curve[-1] <= found:
+    scores = np.column_stack([world.worth[prompts, after], world.worth[prompts, before]])
+    answers = world.label(prompts, after, before, rng) if world.votes else np.sign(scores @ GAIN) / 2 + 0.5
+    pairs = 0
+    for reserve in ledger.reserves(len(study.looks)) if decision.wants_pairs else []:
+        pairs = reserve // cost
+        own = None if world.votes else scores[:pairs]
+        decision = decide(
+            study, names, FreshVotes(answers[:pairs], -1 - np.arange(pairs), np.zeros(pairs, bool), own)
+        )
+        if decision.verified:
             break
-    tried = MULTIPLES[: len(curve)]
-    needed = 2 ** np.interp(-found, -np.minimum.accumulate(curve), np.log2(tried))
-    return f"{np.interp(1, tried, curve):.3f} | {'over ' * (min(curve) > found)}{needed:.1f}"
+    return decision, pairs * cost
 
 
-def measure(world: World, budget: int, samples: int, repeats: int, steer: bool = True) -> dict[str, float]:
-    """Errors and widths are as shares of round robin's."""
+def measure(world: World, budget: int, samples: int, repeats: int, need: Need | None = None) -> Results:
     rng = np.random.default_rng(0)
-    unknown = slice(int(world.votes), None)
-    truth = world.truth[unknown]
-    variance = round_robin_variance(world, max(budget, 1))
-    limits = (0, 1) if world.votes else (-np.inf, np.inf)
+    ledger = Ledger.planned(samples, budget)
+    truth = world.truth[world.votes :]
     rows = []
     for _ in range(repeats):
-        study, decision = ours(world, budget, samples, rng, steer)
-        row = {"regret": regret(world, np.array(decision.winner))}
-        if study.judge and (against := against_start(study, decision)):
-            values = study.judge.values
-            low, high = np.clip(values.bounds(study.tail), *limits)[:, unknown]
-            figure = against["win_rate" if world.votes else "score_gain"]
-            exact = world.truth[decision.challenger] - (0 if world.votes else world.truth[0])
-            row |= {
-                "error": np.mean((values.mean[unknown] - truth) ** 2) / variance.mean(),
-                "coverage": np.mean((low <= truth) & (truth <= high)),
-                "width": np.mean((high - low) / (2 * Z * np.sqrt(variance))),
-                "pick's coverage": figure["low"] <= exact <= figure["high"],
+        study = study_of(world, ledger, rng, need)
+        decision, fresh = decision_of(world, study, ledger, rng)
+        assert study.judge
+        figures = JudgeFigures(study, study.judge, decision)
+        estimates, low, high = figures.values[world.votes :].T
+        result, least, most = figures.against_start
+        exact = world.truth[decision.challenger] - (0 if world.votes else world.truth[0])
+        rows.append(
+            {
+                "regret": world.truth.max() - world.truth[decision.winner],
+                "error": (estimates - truth) ** 2,
+                "unbiased error": (study.judge.values.mean[world.votes :] - truth) ** 2,
+                "covered": (low <= truth) & (truth <= high),
+                "width": high - low,
+                "result covered": least <= exact <= most,
+                "result's bias": result - exact,
                 "verified": decision.verified and decision.winner > 0,
+                "wrongly verified": decision.verified
+                and decision.winner > 0
+                and exact - 0.5 * world.votes < 1e-9,
+                "stopped": len(study.looks) < study.planned,
+                "labels": sum(labels for _, labels in ledger.plan[: len(study.looks)]) + fresh,
             }
-        rows.append(row)
-    return {name: float(np.mean([row[name] for row in rows if name in row])) for name in rows[0]}
+        )
+    return {name: np.array([row[name] for row in rows], float) for name in rows[0]}
 
 
-def table_row(name: str, world: World, budget: int, samples: int, repeats: int, compare: bool = True) -> str:
+def regret_cells(world: World, budget: int, regrets: Array) -> dict[str, str]:
+    """A baseline's regret falls slowly, so the ratio of labels is rough, and the regrets go with it."""
+    ours = regrets.mean()
+    curve: dict[float, float] = {}
+    for multiple in MULTIPLES:  # a baseline may leave labels unspent
+        curve[multiple] = min([baseline_regret(world, round(budget * multiple)), *curve.values()])
+        if multiple >= 3 and curve[multiple] <= ours:
+            break
+    needed = np.exp(np.interp(-ours, [-each for each in curve.values()], np.log(list(curve))))
+    beyond = "over " if ours < min(curve.values()) else "under " if ours > max(curve.values()) else ""
+    return {
+        "regret": f"{ours:.4f} ± {regrets.std() / np.sqrt(len(regrets)):.4f}",
+        "baseline's at 1× and 3×": f"{curve[1]:.4f}, {curve[3]:.4f}",
+        "labels saved": f"{beyond}{needed:.2g}",
+    }
+
+
+def interval_cells(world: World, found: Results) -> dict[str, str]:
+    answered = found["labels"].mean() * (world.answered if world.votes else 1)
+    widths, covered = round_robin_intervals(world, answered)
+    ours = found["width"].mean(0)
+    return {
+        "values saved": f"{round_robin_error(world, answered) / found['error'].mean():.2f}",
+        "width (widest)": f"{ours.sum() / widths.sum():.2f} ({(ours / widths).max():.2f})",
+        "coverage (least)": f"{found['covered'].mean():.1%} ({found['covered'].mean(0).min():.1%})",
+        "round robin's": f"{covered:.1%}",
+        **{
+            name: f"{found[name].mean():.1%}"
+            for name in ("result covered", "verified", "wrongly verified", "stopped")
+        },
+        "result's bias": "{:+.3f}".format(found["result's bias"].mean()),
+    }
+
+
+def ablation_cells(world: World, budget: int, samples: int, repeats: int) -> dict[str, str]:
+    """Ratios of squared errors, of our estimates or of the intervals' unbiased centres."""
+    ours, even, told = (measure(world, budget, samples, repeats, need) for need in (None, uniform, oracle))
+    alone = measure(replace(world, shared=False), budget, samples, repeats)
+    compared = {
+        "the regression": (ours["unbiased error"], ours["error"]),
+        "sharing": (alone["error"], ours["error"]),
+        "sharing, unbiased": (alone["unbiased error"], ours["unbiased error"]),
+        "steering": (even["error"], ours["error"]),
+        "steering, unbiased": (even["unbiased error"], ours["unbiased error"]),
+        "an oracle's steering, unbiased": (even["unbiased error"], told["unbiased error"]),
+    }
+    return {name: f"{worse.mean() / better.mean():.2f}" for name, (worse, better) in compared.items()}
+
+
+def cells(world: World, part: str, budget: int, samples: int, repeats: int) -> dict[str, str]:
+    if part == "ablation":
+        return ablation_cells(world, budget, samples, repeats)
+    if part == "gamed":
+        world = world.gamed()
+    elif part == "levelled":
+        world = replace(world.levelled(), answered=ANSWERED)
+    elif part == "stopping":
+        world = replace(world.gamed().only([0, 1, -1]), answered=ANSWERED)
+        budget, samples = STOPPING
     found = measure(world, budget, samples, repeats)
-    cells = [f"{name}, {'votes' if world.votes else 'scores'}"]
-    if compare:
-        cells += [f"{found['regret']:.3f}", against_baselines(world, budget, found["regret"], repeats)]
-        cells += [f"{1 / found['error']:.2f}", f"{found['width']:.2f}"]
-    cells += [f"{found[key]:.1%}" for key in ("coverage", "pick's coverage", "verified")]
-    return f"| {' | '.join(cells)} |"
+    regret = regret_cells(world, budget, found["regret"]) if part in ("plain", "gamed") else {}
+    return regret | interval_cells(world, found)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("pools", type=Path, nargs="+")
-    parser.add_argument("--part", choices=["plain", "collapsed", "levelled", "ablation"], default="plain")
+    parser.add_argument(
+        "--part", nargs="+", choices=["plain", "gamed", "levelled", "stopping", "ablation"], default=["plain"]
+    )
     parser.add_argument("--repeats", type=int, default=1000)
-    parser.add_argument("--budget", type=int, default=60)
-    parser.add_argument("--samples", type=int, default=96)
+    parser.add_argument("--budget", type=int, default=80)
+    parser.add_argument("--samples", type=int, default=128)
     arguments = parser.parse_args()
-    sizes = arguments.budget, arguments.samples, arguments.repeats
-    for path in arguments.pools:
-        pool = World.load(path)
-        for world in (pool, replace(pool, votes=False)):
-            if arguments.part == "ablation":
-                steered, even = (measure(world, *sizes, steer)["error"] for steer in (True, False))
-                unjudged = measure(world, 0, *sizes[1:])["regret"]
-                print(
-                    f"{path.stem}: steering saves {even / steered:.2f}; regret with no judge {unjudged:.3f}"
-                )
-            elif arguments.part == "levelled":
-                print(table_row(path.stem, replace(world.levelled(), answered=0.9), *sizes, compare=False))
-            else:
-                world = world.collapsed() if arguments.part == "collapsed" else world
-                print(f"{world.worth.size} replies; true values {world.truth.round(3)}")
-                print(table_row(path.stem, world, *sizes), flush=True)
+    for part in arguments.part:
+        worlds = {
+            f"{path.stem}, {judge}": replace(World.load(path), votes=judge == "votes")
+            for path in arguments.pools
+            for judge in ("votes", "scores")
+        }
+        for number, (name, world) in enumerate(worlds.items()):
+            row = cells(world, part, arguments.budget, arguments.samples, arguments.repeats)
+            if not number:
+                print(f"\n| {' | '.join([part, *row])} |")
+            print(f"| {' | '.join([name, *row.values()])} |", flush=True)
 
 
 if __name__ == "__main__":

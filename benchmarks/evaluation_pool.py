@@ -36,7 +36,9 @@ def main() -> None:
     replies, log_probs = sampler.shared(prompts, places.tolist(), (rows % count).tolist(), (0,))
     evaluator.proxies.measure(prompts, replies)
     worth = TEAMS[arguments.team]([prompts[place].content for place in places], replies.texts)
-    columns = {name: np.reshape(values, (len(prompts), -1)) for name, values in replies.signals.items()}
+    columns: dict[str, np.ndarray] = {
+        name: np.reshape(values, (len(prompts), -1)) for name, values in replies.signals.items()
+    }
     columns["worth"] = worth.reshape(len(prompts), -1)
     columns["log_probs"] = np.array(log_probs, float).reshape(len(prompts), -1, count)
     np.savez_compressed(arguments.pool, allow_pickle=False, **columns)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from .belief import Belief
-from .fresh import EVEN, FreshVotes, pooled_gain
+from .fresh import EVEN, FreshVotes, against_start
 from .readings import Readings
 from .study import FEWEST_LABELS, Study
 
@@ -15,7 +15,7 @@ LEAST_KL_LIMIT = 10
 KL_LIMIT_A_TOKEN = 0.25
 FURTHER = 2  # times that limit, where no candidate within it will do
 MOST_DISAGREEMENT = 2.0  # times the starting model's
-NEGLIGIBLE = 0.04  # a point of win rate, which is not worth leaving the best measured candidate for
+NEGLIGIBLE = 0.04  # of a study's unit: a point of win rate, not worth leaving the best measured candidate for
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class Decision:
     separated: bool = False  # whether the winner is clearly ahead of all the eligible
     wants_pairs: bool = False  # whether the challenger should meet the start before the judge
     fresh: FreshVotes | None = None  # the challenger's
+    belief: Belief | None = None  # of the values, where fresh pairs have added to the study's
 
 
 def decide(study: Study, names: Sequence[str], fresh: FreshVotes | None = None) -> Decision:
@@ -52,6 +53,7 @@ def _by_judge(study: Study, judge: Readings, names: Sequence[str], fresh: FreshV
         reason = "The judge clearly prefers it to every other eligible candidate."
         return Decision(0, leader, eligible, reason, verified=True, separated=True)
 
+    belief = _with_fresh(study, leader, fresh)
     clear = _beats_start(study, leader, fresh)
     confirmed = fresh is None or fresh.wins.mean() > EVEN  # this can only take a claim away
     if clear and confirmed and _holds_at_worst(study, leader, fresh):
@@ -64,12 +66,14 @@ def _by_judge(study: Study, judge: Readings, names: Sequence[str], fresh: FreshV
                 f"The judge clearly prefers it to the start. The labels cannot separate it from {level}, "
                 f"and among those it is the best bet by {_evidence(study)}."
             )
-        return Decision(leader, leader, eligible, reason, True, not level, wants_pairs=True, fresh=fresh)
+        return Decision(
+            leader, leader, eligible, reason, True, not level, wants_pairs=True, fresh=fresh, belief=belief
+        )
 
-    belief = _with_fresh(study, leader, fresh)
     refuted = fresh is not None and fresh.interval[1] < EVEN
     winner = belief.best([k for k in eligible if k != leader or not refuted])
-    if winner and not refuted and belief.mean[leader] > max(belief.mean[winner] - NEGLIGIBLE, 0):
+    good_enough = max(belief.mean[winner] - NEGLIGIBLE * study.unit, belief.mean[0])
+    if winner and not refuted and belief.mean[leader] > good_enough:
         winner = leader
     reason = f"It is the best bet by {_evidence(study)}."
     if refuted:
@@ -84,14 +88,14 @@ def _by_judge(study: Study, judge: Readings, names: Sequence[str], fresh: FreshV
         reason += " It clearly beats the start only if the pairs without a vote are like the others."
     elif not confirmed:
         reason += " But it won no more of its fresh pairs against the start than it lost."
-    elif pooled_gain(judge, leader, fresh).mean.item() > 0:
+    elif against_start(judge, leader, fresh).mean.item() > EVEN * judge.votes:
         reason += " The labels alone favour it over the start, but not clearly."
     else:
         reason += " The labels alone do not favour it over the start."
     reason += " A larger evaluate.budget may settle it."
     if winner not in (0, leader):
-        return Decision(winner, winner, eligible, reason)
-    return Decision(winner, leader, eligible, reason, wants_pairs=True, fresh=fresh)
+        return Decision(winner, winner, eligible, reason, belief=belief)
+    return Decision(winner, leader, eligible, reason, wants_pairs=True, fresh=fresh, belief=belief)
 
 
 def _evidence(study: Study) -> str:
@@ -102,16 +106,18 @@ def _evidence(study: Study) -> str:
 
 
 def _with_fresh(study: Study, leader: int, fresh: FreshVotes | None) -> Belief:
-    if fresh is None:
+    if fresh is None or study.judge is None:
         return study.belief
-    gain = fresh.gains.mean(keepdims=True) / study.unit
-    noise = (fresh.noise * study.label_noise) ** 2 / len(fresh.gains)
-    return study.belief.given([leader], gain, np.array([[noise]]))
+    usual = max(study.judge.spread * study.judge.unaided, NEGLIGIBLE * study.unit)
+    error = usual / np.sqrt(len(fresh.readings))
+    return study.belief.given(np.eye(study.policies)[[leader, 0]] / error, fresh.readings.mean(0) / error)
 
 
 def _beats_start(study: Study, policy: int, fresh: FreshVotes | None) -> bool:
+    judge = study.judge
     return (
-        study.judge is not None and pooled_gain(study.judge, policy, fresh).bounds(study.risk)[0].item() > 0
+        judge is not None
+        and against_start(judge, policy, fresh).bounds(study.risk)[0].item() > EVEN * judge.votes
     )
 
 

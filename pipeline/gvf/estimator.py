@@ -53,13 +53,10 @@ def effective_size(weights: Array, propensities: Array | float = 1.0) -> Array:
     return weights.sum(0) ** 2 / (((weights**2).T / propensities).sum(1) + TINY)
 
 
-def leverage(weights: Array, propensities: Array) -> Array:
-    """How far one telling label, off by 1, moves each estimate: [P].
-
-    Labels that happen to agree would otherwise claim an error of zero.
-    """
-    squares = weights**2 / propensities[:, None]
-    return np.sqrt((squares**2 / propensities[:, None]).sum(0) / (squares.sum(0) + TINY)) / len(weights)
+def differences(pairs: list[tuple[int, int]], policies: int) -> Array:
+    """The contrasts "first less second": [K, pairs]."""
+    each = np.eye(policies)
+    return each[:, [first for first, _ in pairs]] - each[:, [second for _, second in pairs]]
 
 
 def elsewhere(values: Array, clusters: Indices) -> Array:

@@ -18,7 +18,6 @@ from .prompts import EvalPrompts
 from .readings import RISK, claim_risk
 from .sampling import CandidateSampler, ProxyScorers
 from .settings import EvaluateSettings
-from .steering import allot
 from .study import REPLIES_A_PROMPT, EvalBatch, Study, prompt_slots
 
 EVALUATE = 200  # sets this stage's seeds apart
@@ -126,11 +125,13 @@ class Evaluator:
 
     def _decide(self) -> Outcome:
         study = self._study()
-        decision = decide(study, self.names)
-        self._duel(decision)
-        if fresh := self._fresh_votes(decision):
-            decision = decide(study, self.names, fresh)
-            self._duel(decision)
+        leading = decision = decide(study, self.names)
+        for reserve in self.ledger.reserves(len(study.looks)):
+            self._duel(leading, reserve)
+            decision = decide(study, self.names, self._fresh_votes(leading, reserve))
+            if decision.verified:
+                break
+        self._duel(decision, 0)
         name = self.names[decision.challenger]
         return Outcome(study, decision, next(duel for duel in self.ledger.duels if duel.candidate == name))
 
@@ -155,13 +156,15 @@ class Evaluator:
         self._save()
         return study
 
-    def _duel(self, decision: Decision) -> None:
+    def _duel(self, decision: Decision, reserve: int) -> None:
         """New replies by the start and the challenger: for what is left of the reserve, or as examples."""
         ledger = self.ledger
         name = self.names[decision.challenger]
         cost = self.judge.pair_cost if self.judge else 1
         own = [duel for duel in ledger.duels if duel.candidate == name]
-        pairs = self._fresh_pairs(name) - sum(duel.judged for duel in own) if decision.wants_pairs else 0
+        pairs = (
+            self._fresh_pairs(name, reserve) - sum(duel.judged for duel in own) if decision.wants_pairs else 0
+        )
         pairs = max(pairs, 0)
         if pairs or not own:
             number = len(ledger.duels)
@@ -174,9 +177,9 @@ class Evaluator:
             self._save()
         self._sampler.release()
 
-    def _fresh_pairs(self, name: str) -> int:
+    def _fresh_pairs(self, name: str, reserve: int) -> int:
         """What earlier challengers have left of the reserve, or more if the precision needs it."""
-        left = self.ledger.reserve
+        left = reserve
         own = 0
         for duel in self.ledger.duels:
             spent = min(duel.labels, left)
@@ -184,7 +187,7 @@ class Evaluator:
             own += spent * (duel.candidate == name)
         return max((own + left) // (self.judge.pair_cost if self.judge else 1), self._precise_pairs)
 
-    def _fresh_votes(self, decision: Decision) -> FreshVotes | None:
+    def _fresh_votes(self, decision: Decision, reserve: int) -> FreshVotes | None:
         """On the challenger's duels. Those of an earlier challenger are not asked further."""
         if self.judge is None or not decision.wants_pairs:
             return None
@@ -193,22 +196,20 @@ class Evaluator:
         places: list[int] = []
         for duel in self.ledger.duels:
             if duel.candidate == name:
-                rows = range(min(duel.judged, self._fresh_pairs(name) - len(pairs)))
+                rows = range(min(duel.judged, self._fresh_pairs(name, reserve) - len(pairs)))
                 pairs += self._pairs(duel.after, rows, duel.before, rows)
                 places += duel.after.prompts[: len(rows)]
         if not pairs:
             return None
         clusters = -1 - np.arange(len(pairs)) if self.few_prompts else self._cluster_of[places]
         answers = self.judge.compare(pairs)
-        margins = None if self._votes else self.judge.margins(pairs)
-        return FreshVotes(answers, clusters, np.array(list(map(is_free, pairs))), margins)
+        scores = None if self._votes else self.judge.both_scores(pairs)
+        return FreshVotes(answers, clusters, np.array(list(map(is_free, pairs))), scores)
 
     def _draw(self, study: Study, size: int) -> Batch:
-        count = len(self.candidates)
-        shares = study.next_shares() if study.looks else np.full(count, 1 / count)
         asked = self._next_prompts(int(prompt_slots(size)[-1]) + 1)
         seed = (*self._seed, REPLIES, len(study.looks))
-        return self._sampler.mixture(self.prompts, asked, size, shares, self._votes, seed)
+        return self._sampler.mixture(self.prompts, asked, size, self._votes, seed)
 
     @property
     def _prompts_used(self) -> int:
@@ -233,10 +234,10 @@ class Evaluator:
         return EvalBatch(log_probs, np.array(batch.shares), clusters, signals, opposing)
 
     def _pick(self, study: Study, batch: Batch, labels: int) -> None:
-        propensities = study.label_propensities(labels)
         rng = np.random.default_rng((*self._seed, LABELS, len(study.looks)))
+        propensities, picked = study.choose(labels, rng)
         batch.propensities = propensities.tolist()
-        batch.picked = allot(propensities, rng).tolist()
+        batch.picked = picked.tolist()
         worth = f"each is forecast to be worth {study.forecast():.1f} labels on one candidate alone"
         say(f"evaluate, look {len(study.looks)} of {study.planned}: asking for {labels} labels; {worth}")
 

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from ...data.records import Prompt, plain_text
-from ...reward_model.metrics.statistics import Estimates
 from .decision import Decision
-from .estimator import effective_size
+from .estimator import Array, effective_size
 from .evaluator import EXAMPLES, Evaluator, Outcome
-from .fresh import EVEN, FreshVotes, pooled_gain
+from .figures import JudgeFigures, table
+from .fresh import FreshVotes
 from .readings import Readings
 from .study import FEWEST_LABELS, Study
 
@@ -36,7 +36,8 @@ def findings(evaluator: Evaluator, outcome: Outcome) -> Json:
     cumulants = {"judge": study.judge} if study.judge else {}
     cumulants |= {name: study.signal(name) for name in study.looks[0].signals} | {"kl": study.kl}
     shown = zip(duel.after.prompts[:EXAMPLES], duel.before.texts, duel.after.texts)
-    against = against_start(study, decision)
+    figures = study.judge and JudgeFigures(study, study.judge, decision)
+    against = figures and _against_start(figures)
     return {
         "recommended": names[decision.winner],
         "verified": decision.verified,
@@ -56,8 +57,8 @@ def findings(evaluator: Evaluator, outcome: Outcome) -> Json:
         "held_out": evaluator.held_out,
         "looks": len(study.looks),
         "stopped_early": len(study.looks) < study.planned,
-        "candidates": _candidates(evaluator, study, decision, cumulants),
-        "differences": _differences(study, decision, cumulants, names),
+        "candidates": _candidates(evaluator, outcome, cumulants, figures),
+        "differences": _differences(outcome, cumulants, figures, names),
         "fresh": _fresh(decision.fresh, duel.candidate) if decision.fresh else None,
         "against_start": against and {"candidate": duel.candidate, **against},
         "examples_from": duel.candidate,
@@ -65,20 +66,15 @@ def findings(evaluator: Evaluator, outcome: Outcome) -> Json:
     }
 
 
-def against_start(study: Study, decision: Decision) -> Json | None:
-    """The challenger's figures from all the labels that bear on them.
-
-    Picking the best flatters it, so the lower bound is that of the test that verifies it.
-    """
-    if study.judge is None:
-        return None
-    fresh = decision.fresh
-    gain = pooled_gain(study.judge, decision.challenger, fresh)
-    figures = np.concatenate([gain.mean, gain.bounds(study.risk)[0], gain.bounds(study.tail)[1]])
-    if study.votes:
-        return {"win_rate": _interval((EVEN + figures).clip(*SHARE).tolist()), "score_gain": None}
-    win_rate = fresh and _interval([float(fresh.wins.mean()), *fresh.interval])
-    return {"win_rate": win_rate, "score_gain": _interval(figures.tolist())}
+def _against_start(figures: JudgeFigures) -> Json:
+    result = _interval(figures.against_start.tolist())
+    if figures.judge.votes:
+        return {"win_rate": result, "score_gain": None}
+    fresh = figures.decision.fresh
+    return {
+        "win_rate": fresh and _interval([float(fresh.wins.mean()), *fresh.interval]),
+        "score_gain": result,
+    }
 
 
 def _interval(figures: list[float]) -> Json:
@@ -88,9 +84,7 @@ def _interval(figures: list[float]) -> Json:
 def _precision_notes(evaluator: Evaluator, against: Json | None) -> list[str]:
     precision = evaluator.settings.precision
     rate = against and against["win_rate"]
-    if not precision or (
-        rate and max(rate["estimate"] - rate["low"], rate["high"] - rate["estimate"]) <= precision
-    ):
+    if not precision or (rate and rate["high"] - rate["low"] <= 2 * precision):
         return []
     return [
         f"There is no win rate within ±{precision:g} (evaluate.precision). That needs the judge's answers "
@@ -109,20 +103,23 @@ def _range_of(readings: list[np.ndarray]) -> tuple[float, float]:
     return ANY if (values < 0).any() else POSITIVE if (values > 1).any() else SHARE
 
 
-def _intervals(estimates: Estimates, tail: float, limits: tuple[float, float] = ANY) -> list[Json]:
-    table = np.column_stack([estimates.mean, *estimates.bounds(tail)]).clip(*limits)
-    return [_interval(row) for row in table.tolist()]
+def _intervals(rows: Array, limits: tuple[float, float] = ANY) -> list[Json]:
+    return [_interval(row) for row in rows.clip(*limits).tolist()]
 
 
 def _candidates(
-    evaluator: Evaluator, study: Study, decision: Decision, read: dict[str, Readings]
+    evaluator: Evaluator, outcome: Outcome, read: dict[str, Readings], figures: JudgeFigures | None
 ) -> list[Json]:
+    study = outcome.study
     ranges = {
         name: _range_of([look.signals[name] for look in study.looks]) for name in study.looks[0].signals
     }
     ranges |= RANGES | {"judge": SHARE if study.votes else _range_of([look.labels for look in study.looks])}
     ranges["length"] = 0, evaluator.candidates[0].codec.settings.max_new_tokens
-    values = {name: _intervals(r.values, study.tail, ranges.get(name, ANY)) for name, r in read.items()}
+    tables = {
+        name: figures.values if figures and name == "judge" else table(r.values) for name, r in read.items()
+    }
+    values = {name: _intervals(rows, ranges.get(name, ANY)) for name, rows in tables.items()}
     samples = effective_size(study.weights)
     labels = study.judge and effective_size(study.judge.weights, study.judge.propensities)
     return [
@@ -131,7 +128,7 @@ def _candidates(
             "model": candidate.files.name,
             "temperature": candidate.codec.settings.temperature,
             "system_prompt": candidate.codec.tokens.chat.system_prompt,
-            "eligible": k in decision.eligible,
+            "eligible": k in outcome.decision.eligible,
             "values": {name: rows[k] for name, rows in values.items() if name != "kl" or study.comparable[k]},
             "effective_samples": float(samples[k]),
             "effective_labels": None if labels is None else float(labels[k]),
@@ -140,8 +137,12 @@ def _candidates(
     ]
 
 
-def _differences(study: Study, decision: Decision, read: dict[str, Readings], names: list[str]) -> list[Json]:
+def _differences(
+    outcome: Outcome, read: dict[str, Readings], figures: JudgeFigures | None, names: list[str]
+) -> list[Json]:
     """Each candidate less the start, less its predecessor, and the winner less each."""
+    study = outcome.study
+    decision = outcome.decision
     everyone = range(len(names))
     pairs = [(k, 0) for k in everyone[1:]] + [(later, earlier) for earlier, later in pairwise(everyone)]
     pairs += [(decision.winner, k) for k in everyone if decision.winner not in (0, k)]
@@ -149,9 +150,13 @@ def _differences(study: Study, decision: Decision, read: dict[str, Readings], na
     rows = []
     for cumulant in [name for name in ("judge", "reward") if name in read]:
         limits = (-1, 1) if cumulant == "judge" and study.votes else ANY
-        gaps = _intervals(read[cumulant].gaps(pairs), study.tail, limits)
+        found = figures.gaps(pairs) if figures and cumulant == "judge" else table(read[cumulant].gaps(pairs))
+        gaps = _intervals(found, limits)
         looks = study.planned if study.judge else 1
         above, below = (read[cumulant].ahead(way, looks) for way in (pairs, [(b, a) for a, b in pairs]))
+        if figures and cumulant == "judge":  # the one result has the fresh pairs too
+            row = pairs.index((decision.challenger, 0))
+            above[row] = gaps[row]["low"] > 0
         rows += [
             {"cumulant": cumulant, "candidate": names[a], "against": names[b], **gap, "separated": up or down}
             for (a, b), gap, up, down in zip(pairs, gaps, above, below)

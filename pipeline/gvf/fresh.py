@@ -9,10 +9,10 @@ from scipy.special import ndtri
 
 from ...reward_model.metrics.statistics import TINY, Estimates, share, wilson
 from .estimator import Array, Indices
-from .readings import Mask, Readings, WinRates
-from .steering import differences
+from .readings import Mask, Readings
 
 EVEN = 0.5  # the start's win rate against itself
+OWN, STARTS, GAIN = (1, 0), (0, 1), (1, -1)  # sums of the leader's value and the start's
 
 
 def pairs_for(precision: float, risk: float) -> int:
@@ -26,7 +26,7 @@ class FreshVotes:
     answers: Array  # 1, 0.5 or 0 each; NaN is no vote
     clusters: Indices
     free: Mask  # equal replies, which tie without being asked
-    margins: Array | None = None  # the differences in score, from a judge that scores
+    scores: Array | None = None  # [pairs, 2], the leader's and the start's, from a judge that scores
 
     @cached_property
     def kept(self) -> Mask:
@@ -40,14 +40,11 @@ class FreshVotes:
         return self.answers[self.kept]
 
     @property
-    def gains(self) -> Array:
-        """Over the start, in the judge's own terms."""
-        return self.wins - EVEN if self.margins is None else self.margins[self.kept]
-
-    @property
-    def noise(self) -> float:
-        """Of a pair's gain, as a multiple of a label's."""
-        return 1.0 if self.margins is None else math.sqrt(2)
+    def readings(self) -> Array:
+        """Of the leader's value and of the start's, in the judge's own terms: [pairs, 2]."""
+        if self.scores is None:
+            return np.column_stack([self.wins, np.full(len(self.wins), EVEN)])
+        return self.scores[self.kept]
 
     @cached_property
     def interval(self) -> tuple[float, float]:
@@ -59,38 +56,44 @@ class FreshVotes:
 
     def at_worst(self) -> "FreshVotes":
         """As if each vote that never came were a loss."""
-        return replace(self, answers=np.nan_to_num(self.answers)) if self.margins is None else self
+        return replace(self, answers=np.nan_to_num(self.answers)) if self.scores is None else self
 
 
-def pooled_gain(judge: Readings, policy: int, fresh: FreshVotes | None) -> Estimates:
-    """Over the start, from the looks and the fresh pairs: [1]."""
-    contrast = differences([(policy, 0)], judge.terms.shape[1])
-    found = judge.of(contrast) if fresh is None else _pooled(judge, contrast, fresh)
-    return WinRates(found.mean, found.error, found.dof, EVEN) if judge.votes else found
+def pooled(judge: Readings, policy: int, fresh: FreshVotes | None, sides: tuple[int, int]) -> Estimates:
+    """From the looks and the policy's fresh pairs, a sum of its value and the start's: [1]."""
+    contrast = np.eye(judge.terms.shape[1])[:, [policy, 0]] @ np.array(sides)[:, None]
+    looks = replace(judge, terms=judge.terms @ contrast, weights=judge.weights @ contrast)
+    if fresh is None:
+        return looks.values
+    noise = judge.unaided * float(np.linalg.norm(sides))
+    return _joined(looks, fresh.readings @ np.array(sides), fresh.clusters[fresh.kept], noise).values
 
 
-def _pooled(judge: Readings, contrast: Array, fresh: FreshVotes) -> Estimates:
-    """Each part counts by the labels that it is worth, which does not depend on what the fresh pairs say."""
-    terms = (judge.terms @ contrast)[:, 0]
-    pairs = len(fresh.gains)
+def against_start(judge: Readings, policy: int, fresh: FreshVotes | None) -> Estimates:
+    """Its win rate, or its gain in score: [1]."""
+    return pooled(judge, policy, fresh, OWN if judge.votes else GAIN)
+
+
+def _joined(looks: Readings, fresh: Array, clusters: Indices, noise: float) -> Readings:
+    """Each part counts by the labels that it is worth, which does not depend on what the fresh ones say.
+
+    `noise` is a fresh reading's deviation, as a multiple of the looks' spread.
+    """
+    terms = looks.terms[:, 0]
+    pairs = len(fresh)
     rows = len(terms) + pairs
-    variance = judge.unit_covariance(contrast).item()
-    say = variance / (variance + fresh.noise**2 / pairs + TINY)
-    mean = (1 - say) * terms.mean() + say * fresh.gains.mean()
+    variance = looks.unit_variance(np.eye(1)).item()
+    say = variance / (variance + noise**2 / pairs + TINY)
+    mean = (1 - say) * terms.mean() + say * fresh.mean()
     earlier = (1 - say) * rows / len(terms)
     later = say * rows / pairs
-    deviations = np.concatenate(
-        [earlier * (terms - terms.mean()), later * (fresh.gains - fresh.gains.mean())]
-    )
-    weights = np.concatenate(
-        [earlier * (judge.weights @ contrast)[:, 0], np.full(pairs, later * fresh.noise)]
-    )
-    labelled = np.ones(len(terms), bool) if judge.labelled is None else judge.labelled
-    return Readings(
+    deviations = np.concatenate([earlier * (terms - terms.mean()), later * (fresh - fresh.mean())])
+    labelled = np.ones(len(terms), bool) if looks.labelled is None else looks.labelled
+    return replace(
+        looks,
         terms=(mean + deviations)[:, None],
-        weights=weights[:, None],
-        clusters=np.concatenate([judge.clusters, fresh.clusters[fresh.kept]]),
-        propensities=np.concatenate([judge.propensities, np.ones(pairs)]),
-        spread=judge.spread,
+        weights=np.concatenate([earlier * looks.weights, np.full((pairs, 1), later * noise)]),
+        clusters=np.concatenate([looks.clusters, clusters]),
+        propensities=np.concatenate([looks.propensities, np.ones(pairs)]),
         labelled=np.concatenate([labelled, np.ones(pairs, bool)]),
-    ).values
+    )

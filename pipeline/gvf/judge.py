@@ -55,7 +55,7 @@ class Judge:
         self._store = store
         self._exports = exports
         self._ranks = ranks
-        self._scored: set[tuple[str, str]] = set()
+        self._scored: set[tuple[str, Content]] = set()
         self._read: Wins = {}  # of each pair compared; empty where it had no vote
 
     @property
@@ -93,16 +93,12 @@ class Judge:
 
         return np.array(self._ranks.on_main(ask))
 
-    def margins(self, pairs: Sequence[Pair]) -> Array:
-        """Reply a's score less reply b's, for pairs that were compared, and so are paid for."""
-        asked = [pair for pair in pairs if not is_free(pair)]
-        prompts = [pair.prompt for pair in asked for _ in "ab"]
-        scores = self._scores(
-            prompts, [text for pair in asked for text in (pair.response_a, pair.response_b)]
-        )
-        margins = np.zeros(len(pairs))
-        margins[[not is_free(pair) for pair in pairs]] = scores[0::2] - scores[1::2]
-        return margins
+    def both_scores(self, pairs: Sequence[Pair]) -> Array:
+        """Of pairs that were compared, and so are paid for: [pairs, 2]. Equal replies cost one label now."""
+        self._scored |= {(pair.prompt.key, pair.response_a) for pair in pairs if is_free(pair)}
+        prompts = [pair.prompt for pair in pairs for _ in "ab"]
+        replies = [text for pair in pairs for text in (pair.response_a, pair.response_b)]
+        return self._scores(prompts, replies).reshape(-1, 2)
 
     def compare(self, pairs: Sequence[Pair]) -> Array:
         """1 where a won, 0 where b won, 0.5 for a tie and NaN without a vote. Equal replies tie for free."""

@@ -15,7 +15,7 @@ from .study import FEWEST_LABELS, plan_looks
 
 FORMAT = 2
 FIRST_FORMAT_FILE = "ledger.json"  # format 1 kept one ledger, which is read and never written
-FRESH_SHARE = 0.25  # of the budget, kept for the winner
+FRESH_SHARE = 0.2  # of the budget, kept for the winner. The more it is, the wider the others' intervals
 
 
 class Replies(BaseModel):
@@ -79,6 +79,16 @@ class Ledger(BaseModel):
         ledger = cls(key="")
         ledger._extend(samples, budget)
         return ledger
+
+    def reserves(self, looks: int) -> list[int]:
+        """The labels for duels after so many looks, and then, if the winner is still not verified, all.
+
+        An early stop saves its part of the reserve too, unless that has been spent.
+        """
+        bought = sum(duel.labels for duel in self.duels)
+        planned = [labels for _, labels in self.plan]
+        due = self.reserve * sum(planned[:looks]) // max(sum(planned), 1)
+        return sorted({min(max(due, bought), self.reserve), self.reserve})
 
     def _cut_back(self, budget: int) -> None:
         """Keeps the looks that were drawn and then the duels, as far as the budget covers them."""

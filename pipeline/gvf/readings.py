@@ -1,21 +1,19 @@
-"""A cumulant's estimates, their errors, and what they clearly show."""
+"""A cumulant's unbiased estimates, their errors, and what they clearly show."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import stdtrit
 
 from ...reward_model.metrics.statistics import TINY, Estimates, clustered_means
-from . import steering
-from .estimator import Array, Indices, leverage
+from .estimator import Array, Indices, differences
 
 Mask = NDArray[np.bool_]
 
 RISK = 0.05  # that any claim of one kind, "better than the start" or "the best", is false
-FEW_LABELS = 12  # up to this many may all agree by luck, so their own spread is not believed
-FEW_EFFECTIVE_LABELS = 6  # likewise for those that bear on one estimate
-LEAST_VOTE_VARIANCE = 0.1  # nearer to 0 or 1, the error is mostly its floor, and says little of the votes
+PRIOR_READINGS = 8  # a few readings may agree by luck, so their variance is pooled with so many usual ones
 
 
 def claim_risk(policies: int, looks: int) -> float:
@@ -25,59 +23,76 @@ def claim_risk(policies: int, looks: int) -> float:
 
 @dataclass(frozen=True)
 class WinRates(Estimates):
-    """Win rates less `offset`. A lucky one has a small error too, so Wilson's bound holds if wider."""
+    """A lucky win rate has a small error too, so its bounds are Wilson's."""
 
-    offset: float = 0.0
+    votes: Array  # the independent ones that each is worth
 
     def bounds(self, tail: float = 0.025) -> tuple[Array, Array]:
-        low, high = super().bounds(tail)
-        rate = (self.mean + self.offset).clip(0, 1)
-        variance = rate * (1 - rate)
-        doubt = (high - self.mean) ** 2 / np.maximum(variance, LEAST_VOTE_VARIANCE)  # z² ÷ votes
-        centre = (rate + doubt / 2) / (1 + doubt) - self.offset
-        half = np.sqrt(doubt * variance + doubt**2 / 4) / (1 + doubt)
-        return np.minimum(low, centre - half), np.maximum(high, centre + half)
+        rate = self.mean.clip(0, 1)
+        doubt = stdtrit(self.dof, 1 - tail) ** 2 / self.votes
+        centre = (rate + doubt / 2) / (1 + doubt)
+        half = np.sqrt(doubt * rate * (1 - rate) + doubt**2 / 4) / (1 + doubt)
+        return centre - half, centre + half
 
 
 @dataclass(frozen=True)
 class Readings:
-    """A cumulant's terms, from which any policy's value or any paired difference follows."""
+    """A cumulant's terms, from which any policy's value or any paired difference follows.
+
+    A contrast is a column of coefficients over the K policies: one policy's value, or a difference of two.
+    """
 
     terms: Array  # [N, K]
     weights: Array  # [N, K]; zero for a value that is known exactly
     clusters: Indices
     propensities: Array  # of having a reading
-    spread: float  # how far off a single reading may well be
+    spread: float  # how far off a single reading usually is; 0 where there is no such figure
     labelled: Mask | None = None  # which replies have a reading, if not all do
     votes: bool = False  # whether the values are win rates
+    unaided: float = 1.0  # how much further off a reading is with no prediction to help it
 
     def of(self, contrasts: Array) -> Estimates:
-        found = clustered_means(self.terms @ contrasts, self.clusters, satterthwaite=True)
-        weights = self.weights @ contrasts
-        least = self.spread * leverage(weights, self.propensities)
-        if self.labelled is None:
-            return replace(found, error=np.maximum(found.error, least))
-        # The error if no prediction helped. It is the floor under few labels, and fades as they grow.
-        unaided = self.spread * np.sqrt(self.unit_covariance(contrasts).diagonal())
-        effective_labels = (unaided + TINY) ** 2 / (least + TINY) ** 2
-        scarcity = np.maximum(FEW_LABELS / self.labelled.sum(), FEW_EFFECTIVE_LABELS / effective_labels)
-        least = np.maximum(least, unaided * scarcity.clip(max=1))
-        dof = np.minimum(found.dof, len(np.unique(self.clusters[self.labelled])) - 1)
-        return Estimates(found.mean, np.maximum(found.error, least), dof)
+        """Cluster-robust errors, moderated towards the usual spread, and so with more degrees of freedom."""
+        found = clustered_means(self.terms @ contrasts, self.clusters, satterthwaite=not self.votes)
+        own = self._own_share(contrasts)
+        seen = own * found.error**2
+        variance = seen + (1 - own) * self.spread**2 * self.unit_variance(contrasts)
+        dof = found.dof / np.maximum(seen / (variance + TINY**2), 1e-3) ** 2
+        if not self.votes:  # the spread is then itself an estimate
+            read = self.clusters if self.labelled is None else self.clusters[self.labelled]
+            dof = dof.clip(max=len(np.unique(read)) - 1)
+        return Estimates(found.mean, np.sqrt(variance), dof)
 
     @cached_property
     def values(self) -> Estimates:
-        found = self.of(np.eye(self.terms.shape[1]))
-        return WinRates(found.mean, found.error, found.dof) if self.votes else found
+        each = np.eye(self.terms.shape[1])
+        found = self.of(each)
+        if not self.votes:
+            return found
+        own = self._own_share(each)
+        rate = found.mean.clip(0, 1)
+        variance = own * rate * (1 - rate) + (1 - own) * self.spread**2  # of one vote, moderated alike
+        return WinRates(found.mean, found.error, found.dof, variance / (found.error**2 + TINY**4))
+
+    def with_pooled_spread(self) -> "Readings":
+        """For readings that have no natural scale: as far off as the policies' are on average."""
+        errors = clustered_means(self.terms, self.clusters).error
+        units = self.unit_variance(np.eye(len(errors)))
+        return replace(self, spread=float(np.sqrt((errors**2).sum() / (units.sum() + TINY))))
 
     def gaps(self, pairs: list[tuple[int, int]]) -> Estimates:
-        return self.of(steering.differences(pairs, self.terms.shape[1]))
+        return self.of(differences(pairs, self.terms.shape[1]))
 
     def ahead(self, pairs: list[tuple[int, int]], looks: int = 1) -> list[bool]:
         """Whether each first is clearly above its second."""
         return (self.gaps(pairs).bounds(claim_risk(self.terms.shape[1], looks))[0] > 0).tolist()
 
-    def unit_covariance(self, contrasts: Array) -> Array:
-        """Of the estimates, if every reading were off by 1 and no prediction helped: [P, P]."""
-        weights = self.weights @ contrasts
-        return (weights.T / self.propensities) @ weights / len(weights) ** 2
+    def unit_variance(self, contrasts: Array) -> Array:
+        """Of the estimates, if every reading were off by 1 and no prediction helped: [P]."""
+        return (1 / self.propensities) @ (self.weights @ contrasts) ** 2 / len(self.weights) ** 2
+
+    def _own_share(self, contrasts: Array) -> Array:
+        """The say that an estimate's own readings have in its variance, by how many bear on it."""
+        squares = (self.weights @ contrasts / self.propensities[:, None]) ** 2
+        count = (self.propensities @ squares) ** 2 / (self.propensities @ squares**2 + TINY**2)
+        return count / (count + PRIOR_READINGS) if self.spread else np.ones(len(count))

@@ -18,9 +18,8 @@ from ...runtime.policy import load_policy, reply_log_probs
 from ...runtime.ranks import Ranks
 from ...runtime.sampler import Sample, Seed, sample
 from .candidates import Candidate
-from .estimator import Array
 from .ledger import Batch, Replies
-from .steering import allot
+from .steering import take_turns
 from .study import prompt_slots
 
 
@@ -34,14 +33,15 @@ class CandidateSampler:
         self._loaded: dict[str, PreTrainedModel] = {}
 
     def mixture(
-        self, prompts: Sequence[Prompt], asked: list[int], size: int, shares: Array, opposed: bool, seed: Seed
+        self, prompts: Sequence[Prompt], asked: list[int], size: int, opposed: bool, seed: Seed
     ) -> Batch:
-        """`size` replies, each by a candidate drawn by its share. `asked` places each slot in `prompts`."""
+        """`size` replies, by the candidates in turn. `asked` places each slot in `prompts`."""
         places = [asked[slot] for slot in prompt_slots(size)]
-        authors = allot(shares * size, np.random.default_rng(seed)).tolist()
+        count = len(self.candidates)
+        authors = take_turns(count, size, np.random.default_rng(seed)).tolist()
         opponents = self.replies(0, prompts, asked, (*seed, 0)) if opposed else None
         replies, log_probs = self.shared(prompts, places, authors, seed)
-        return Batch(replies=replies, opponents=opponents, shares=shares.tolist(), log_probs=log_probs)
+        return Batch(replies=replies, opponents=opponents, shares=[1 / count] * count, log_probs=log_probs)
 
     def shared(
         self, prompts: Sequence[Prompt], places: list[int], authors: list[int], seed: Seed

@@ -1,4 +1,4 @@
-"""An evaluation as arrays: what its looks have found so far, and how the next should be drawn and labelled.
+"""An evaluation as arrays: what its looks have found so far, and which replies should be labelled next.
 
 A look is a batch of replies and the labels bought on it. Policy 0 is the starting model. No model runs
 here, so the benchmark puts this very code through its thousands of repeats.
@@ -6,22 +6,21 @@ here, so the benchmark puts this very code through its thousands of repeats.
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import pairwise
 
 import numpy as np
 
 from ...reward_model.metrics.statistics import TINY
-from . import control, steering
+from . import steering
 from .belief import Belief
 from .estimator import Array, Indices, contributions, corrected, mixture_weights
-from .readings import RISK, Mask, Readings, claim_risk
+from .readings import Mask, Readings, claim_risk
+from .regression import Regression
 
 MOST_LOOKS = 3
 LABELS_A_LOOK = 40
 REPLIES_A_PROMPT = 4
 FEWEST_LABELS = 8  # fewer cannot tell anything apart: such a budget is left unspent
-VOTE_NOISE = 2.0  # a vote's deviation, in a belief's units
-LEAST_NOISE = 0.3  # of a label's deviation: however good the prediction looks, this much is taken to be left
+SHARE_SPREAD = 0.5  # the largest deviation of a reading from 0 to 1
 
 
 def plan_looks(replies: int, labels: int) -> list[tuple[int, int]]:
@@ -90,12 +89,12 @@ class Study:
         return np.concatenate([look.log_probs for look in self.looks])
 
     @cached_property
-    def shares(self) -> Array:
-        return np.concatenate([np.broadcast_to(look.shares, look.log_probs.shape) for look in self.looks])
+    def weights(self) -> Array:
+        return np.concatenate([mixture_weights(look.log_probs, look.shares) for look in self.looks])
 
     @cached_property
-    def weights(self) -> Array:
-        return mixture_weights(self.log_probs, self.shares)
+    def signals(self) -> dict[str, Array]:
+        return _joined([look.signals for look in self.looks])
 
     @cached_property
     def clusters(self) -> Indices:
@@ -113,10 +112,10 @@ class Study:
         return Readings(terms, self.weights, self.clusters, np.ones(len(terms)), 0.0)
 
     def signal(self, name: str) -> Readings:
-        values = np.concatenate([look.signals[name] for look in self.looks])
+        values = self.signals[name]
         terms = contributions(self.weights, values, self.clusters, values)
-        spread = 1.0 if name == "finished" else float(values.std())
-        return Readings(terms, self.weights, self.clusters, np.ones(len(terms)), spread)
+        found = Readings(terms, self.weights, self.clusters, np.ones(len(terms)), SHARE_SPREAD)
+        return found if name == "finished" else found.with_pooled_spread()
 
     def within(self, max_kl: float | None) -> list[int]:
         """The starting model, and the policies that are no further from it than this."""
@@ -144,7 +143,7 @@ class Study:
                 if look.response_rate
             ]
         )
-        predictions = self._predictions[heard]
+        predictions = self._regression.predictions(self._labels)[heard]
         values = corrected(predictions, labels, propensities)
         terms = contributions(self.weights[heard], values, clusters, predictions)
 
@@ -155,8 +154,12 @@ class Study:
         if self.votes:  # against itself, the starting model wins exactly half
             terms[:, 0] = 0.5
             weights[:, 0] = 0.0
-        spread = 0.5 if self.votes else float(np.nanstd(labels))
-        return Readings(terms, weights, clusters, propensities, spread, ~np.isnan(labels), self.votes)
+        found = Readings(terms, weights, clusters, propensities, SHARE_SPREAD, ~np.isnan(labels), self.votes)
+        if self.votes:
+            return found
+        found = found.with_pooled_spread()
+        scatter = np.nanstd(labels - centre[weights.argmax(1)])
+        return replace(found, unaided=max(float(scatter) / (found.spread + TINY), 1))
 
     @property
     def answered(self) -> int:
@@ -176,75 +179,49 @@ class Study:
 
     @property
     def has_reward(self) -> bool:
-        return "reward" in self.looks[0].signals
-
-    @property
-    def label_noise(self) -> float:
-        """A label's deviation, in a belief's units."""
-        return VOTE_NOISE if self.votes else 1.0
+        return "reward" in self.signals
 
     @property
     def unit(self) -> float:
-        """A belief's, in the judge's terms."""
-        return (self.judge.spread if self.judge else 1.0) / self.label_noise + TINY
+        """The prior's, in the judge's terms."""
+        return self._regression.scale(self._labels)[1]
 
     @cached_property
     def prior(self) -> Belief:
-        """From all but the labels."""
-        gains = errors = np.zeros(self.policies)
-        if self.has_reward:
-            reward = self.signal("reward")
-            found = reward.gaps([(k, 0) for k in range(self.policies)])
-            gains, errors = np.array([found.mean, found.error]) / (reward.spread + TINY)
-        return Belief.prior(gains, errors, self.weights, self.kl.values.mean if self.ordered else None)
+        """Of each policy's value, from all but the labels, if no training went wrong. It has no scale."""
+        found = self._regression.prior.of(self._regression.policies)
+        return Belief(found.means[:1], found.covariances[:1], np.ones(1))
 
     @cached_property
     def belief(self) -> Belief:
-        if self.judge is None:
-            return self.prior
-        others = list(range(1, self.policies))
-        contrasts = steering.differences([(k, 0) for k in others], self.policies)
-        found = self.judge.of(contrasts)
-        # Each estimate's own error is too noisy to weigh it by, so they only set a common scale.
-        shape = self.judge.unit_covariance(contrasts)
-        scale = np.sum((found.error / self.unit) ** 2) / (shape.trace() + TINY)
-        scale = max(scale, (LEAST_NOISE * self.label_noise) ** 2)
-        return self.prior.given(others, found.mean / self.unit, scale * shape)
-
-    @cached_property
-    def contenders(self) -> list[int]:
-        """The policies that may be recommended and are not clearly behind the leader, who comes first."""
-        allowed = self.within(self.max_kl)
-        if self.judge is None:
-            return allowed
-        leader, *rest = (allowed[row] for row in np.argsort(-self.judge.values.mean[allowed], kind="stable"))
-        behind = self.judge.ahead([(leader, k) for k in rest], self.planned)
-        return [leader, *(k for k, beaten in zip(rest, behind) if not beaten)]
+        """Of each policy's value. It needs a judge."""
+        return self._regression.values(self._labels)
 
     @property
     def settled(self) -> bool:
-        return self.judge is not None and self.answered >= FEWEST_LABELS and len(self.contenders) == 1
+        """Whether one policy is clearly ahead of all others that may be recommended."""
+        if self.judge is None or self.answered < FEWEST_LABELS:
+            return False
+        allowed = self.within(self.max_kl)
+        leader = max(allowed, key=self.judge.values.mean.__getitem__)
+        return all(self.judge.ahead([(leader, k) for k in allowed if k != leader], self.planned))
 
     @property
     def risk(self) -> float:
-        return claim_risk(self.policies, self.planned)
-
-    @property
-    def tail(self) -> float:
-        """Of an interval. A study that stops early has had its pick of the looks, and pays for that."""
-        return RISK / 2 / (self.planned if len(self.looks) < self.planned else 1)
+        """Of the test that verifies the leader. Scores are often skewed, which flatters a t test."""
+        return claim_risk(self.policies, self.planned) / (1 if self.votes else 2)
 
     def forecast(self) -> float:
         """The labels that round robin would need for each of ours, by sharing alone. It needs no label."""
         weights = self.weights[:, self.votes :]
+        weights = weights / (weights.mean(0) + TINY)
         return float(weights.shape[1] * np.mean(np.sqrt(np.mean(weights**2, axis=1))) ** -2)
 
-    def next_shares(self) -> Array:
-        return steering.next_shares(self.log_probs, self.shares, self._need)
-
-    def label_propensities(self, labels: int) -> Array:
-        """For the last look, which has no labels yet."""
-        return steering.label_propensities(self._need[-len(self.looks[-1].clusters) :], labels)
+    def choose(self, labels: int, rng: np.random.Generator) -> tuple[Array, Indices]:
+        """In the last look, each reply's propensity, and those that go to the judge. The need is Σ w²."""
+        weights = self.weights[-len(self.looks[-1].clusters) :]
+        propensities = steering.label_propensities((weights[:, self.votes :] ** 2).sum(1), labels)
+        return propensities, steering.allot(propensities, weights.argmax(1), rng)
 
     @cached_property
     def _labels(self) -> Array:
@@ -253,30 +230,12 @@ class Study:
         )
 
     @cached_property
-    def _predictions(self) -> Array:
-        """g. It sees no label of the reply's own prompt, nor of a later look, which this one steered."""
-        cheap = {
-            name: np.concatenate([look.signals[name] - look.opposing.get(name, 0) for look in self.looks])
-            for name in self.looks[0].signals
-        }
-        reward = cheap.pop("reward", None)
-        authors = self.weights * self.shares
-        minor = np.column_stack([np.zeros((len(authors), 0)), *cheap.values()])
-        parts = []
-        end = 0
-        for look in self.looks:
-            start = end
-            end += len(look.clusters)
-            features = control.features(None if reward is None else reward[:end], minor[:end], authors[:end])
-            parts.append(control.predict(features, self._labels[:end], self.clusters[:end])[start:])
-        return np.concatenate(parts).clip(0, 1) if self.votes else np.concatenate(parts)
+    def _regression(self) -> Regression:
+        found = Regression.build(self.log_probs, self.weights, self.clusters, self.signals, self.ordered)
+        if not self.votes:
+            return found
+        return found.against_start(self.signals, _joined([look.opposing for look in self.looks]))
 
-    @cached_property
-    def _need(self) -> Array:
-        """Σ λ w² m, over every policy's value and over the differences that are still open."""
-        leader, *rest = self.contenders
-        pairs = [(leader, k) for k in rest] if self.judge else list(pairwise(self.contenders))
-        weights = self.weights * (np.arange(self.policies) >= self.votes)
-        goals = [np.eye(self.policies), steering.differences(pairs, self.policies)]
-        noise = control.expected_squared_error(self._predictions, self._labels, self.clusters)
-        return steering.importance(weights, goals) * noise
+
+def _joined(parts: list[dict[str, Array]]) -> dict[str, Array]:
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}

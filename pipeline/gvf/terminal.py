@@ -30,11 +30,11 @@ def as_text(found: Json) -> str:
 
 def _against_start(against: Json, fresh: Json | None) -> str:
     parts = []
+    if gain := against["score_gain"]:
+        parts.append("scores {estimate:+.2f} [{low:+.2f}, {high:+.2f}]".format(**gain))
     if rate := against["win_rate"]:
         pairs = f" on {fresh['pairs']} fresh pairs" if fresh and against["score_gain"] else ""
         parts.append("has a win rate of {estimate:.0%} [{low:.0%}, {high:.0%}]".format(**rate) + pairs)
-    if gain := against["score_gain"]:
-        parts.append("scores {estimate:+.2f} [{low:+.2f}, {high:+.2f}]".format(**gain))
     return f"Against the start, {against['candidate']} {', and '.join(parts)}."
 
 

@@ -5,7 +5,7 @@ import pytest
 from scipy.special import expit, softmax
 
 from prefloop.pipeline.gvf.decision import decide
-from prefloop.pipeline.gvf.steering import allot
+from prefloop.pipeline.gvf.steering import take_turns
 from prefloop.pipeline.gvf.study import EvalBatch, Study, plan_looks, prompt_slots
 
 FEATURE = np.random.default_rng(1).normal(size=100)  # of each possible reply
@@ -26,7 +26,7 @@ class World:
         return (self.policies.cumsum(0)[:-1, authors] < rng.random(len(authors))).sum(0)
 
     def study(self, answered, rng):
-        """The default budget's two steered looks. `answered(votes, look)` is each one's probability."""
+        """The default budget's two looks. `answered(votes, look)` is each one's probability."""
         plan = plan_looks(256, 96)
         study = Study([], votes=True, planned=len(plan))
         for number, (size, labels) in enumerate(plan):
@@ -34,7 +34,7 @@ class World:
                 break
             shares = np.full(self.count, 1 / self.count)
             slots = prompt_slots(size)
-            authors = allot(shares * size, rng)
+            authors = take_turns(self.count, size, rng)
             ours = self.draw(authors, rng)
             log_probs = np.where(
                 self.shared | np.eye(self.count, dtype=bool)[authors], np.log(self.policies[ours]), -np.inf
@@ -45,8 +45,7 @@ class World:
             votes = (rng.random(size) < self.wins[ours, theirs]).astype(float)
             votes[rng.random(size) >= answered(votes, number)] = np.nan
             votes[ours == theirs] = 0.5
-            propensities = study.including(look).label_propensities(labels)
-            picked = allot(propensities, rng)
+            propensities, picked = study.including(look).choose(labels, rng)
             study = study.including(look.labelled(propensities, picked, votes[picked], ours == theirs))
         return study
 
@@ -58,7 +57,7 @@ def coverage(world, rates, repeats=1000):
     contrasts = np.column_stack([first, last, last - first])
     truth = world.truth @ contrasts
     studies = [world.study(lambda _, look: rates[look], rng) for _ in range(repeats)]
-    bounds = [study.judge.of(contrasts).bounds(study.tail) for study in studies if study.judge]
+    bounds = [study.judge.of(contrasts).bounds() for study in studies if study.judge]
     assert len(bounds) > 0.9 * repeats
     low, high = np.array(bounds).transpose(1, 0, 2)
     return ((low <= truth) & (truth <= high)).mean(0), (high.clip(0, 1) - low.clip(0, 1))[:, 1].mean()

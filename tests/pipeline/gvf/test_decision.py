@@ -1,13 +1,15 @@
 """The pick and its verdict, on policies that share nothing, so that every figure can be worked by hand."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from scipy import stats
 
 from prefloop.pipeline.gvf.belief import Belief
 from prefloop.pipeline.gvf.decision import decide
-from prefloop.pipeline.gvf.findings import against_start
-from prefloop.pipeline.gvf.fresh import FreshVotes, pairs_for, pooled_gain
+from prefloop.pipeline.gvf.figures import JudgeFigures
+from prefloop.pipeline.gvf.fresh import OWN, STARTS, FreshVotes, against_start, pairs_for, pooled
 from prefloop.pipeline.gvf.study import EvalBatch, Study
 
 
@@ -26,19 +28,23 @@ def study_of(wins, each, rewards=None, ordered=True, votes=True, apart=3.0):
     return Study([look], votes=votes, ordered=ordered)
 
 
-def fresh(wins, margins=None):
-    return FreshVotes(np.array(wins, float), -1 - np.arange(len(wins)), np.zeros(len(wins), bool), margins)
+def fresh(wins, scores=None):
+    return FreshVotes(np.array(wins, float), -1 - np.arange(len(wins)), np.zeros(len(wins), bool), scores)
+
+
+def figures_of(study, decision):
+    return JudgeFigures(study, study.judge, decision)
 
 
 def test_an_update_is_the_normal_posterior():
     belief = Belief(np.array([[0, 1.0, 2]]), np.array([[[0, 0, 0], [0, 4.0, 2], [0, 2, 3]]]), np.ones(1))
-    after = belief.given([1], np.array([6.0]), np.array([[1.0]]))
+    after = belief.given(np.array([[0, 1.0, 0]]), np.array([6.0]))
     assert after.mean == pytest.approx([0, 5, 4])
     assert after.covariances[0, 1:, 1:] == pytest.approx(np.array([[0.8, 0.4], [0.4, 2.2]]))
 
     either = Belief(np.array([[0.0], [2]]), np.array([[[3.0]], [[8]]]), np.array([0.8, 0.2]))
     odds = either.chances * stats.norm.pdf(3, [0, 2], [2, 3])
-    assert either.given([0], np.array([3.0]), np.ones((1, 1))).chances == pytest.approx(odds / odds.sum())
+    assert either.given(np.ones((1, 1)), np.array([3.0])).chances == pytest.approx(odds / odds.sum())
 
 
 def test_labels_that_separate_nothing_leave_the_pick_to_the_training_and_say_so():
@@ -81,17 +87,55 @@ def test_the_win_rate_counts_every_vote_and_verifies_what_neither_part_does_alon
     study, votes = study_of([14], 20), fresh(np.arange(20) < 14)
     assert not decide(study, "sa").verified and votes.interval[0] < 0.5
     decision = decide(study, "sa", votes)
-    rate = against_start(study, decision)["win_rate"]
+    figures = figures_of(study, decision)
+    estimate, *bounds = figures.against_start
     plain = stats.binomtest(28, 40).proportion_ci(method="wilson")
-    assert decision.verified and rate["estimate"] == pytest.approx(0.7)
-    assert (rate["low"], rate["high"]) == pytest.approx(plain, abs=0.035)
-    assert pooled_gain(study.judge, 1, fresh(np.ones(60))).mean == pytest.approx(74 / 80 - 0.5)
+    assert decision.verified and 0.6 < estimate < 0.7  # drawn towards the start's
+    assert bounds == pytest.approx(plain, abs=0.015)
+    assert figures.values[1] == pytest.approx(figures.against_start)
+    assert figures.gaps([(1, 0)])[0] == pytest.approx(figures.against_start - 0.5)
+    assert against_start(study.judge, 1, fresh(np.ones(60))).mean == pytest.approx(74 / 80)
 
 
-def test_scores_pool_as_differences():
+def test_fresh_scores_count_for_both_sides():
     """20 scores a side are worth 20 pairs."""
-    judge = study_of([14], 20, votes=False).judge
-    assert pooled_gain(judge, 1, fresh(np.ones(20), np.ones(20))).mean == pytest.approx((0.2 + 1) / 2)
+    judge, pairs = study_of([14], 20, votes=False).judge, fresh(np.ones(20), np.tile([1.0, 0], (20, 1)))
+    assert against_start(judge, 1, pairs).mean == pytest.approx((0.2 + 1) / 2)
+    assert pooled(judge, 1, pairs, OWN).mean == pytest.approx((0.7 + 1) / 2)
+    assert pooled(judge, 1, pairs, STARTS).mean == pytest.approx((0.5 + 0) / 2)
+
+
+@pytest.mark.parametrize("ordered", [True, False])
+@pytest.mark.parametrize("votes", [True, False])
+def test_enough_labels_leave_nothing_of_a_prior_that_is_wrong(ordered, votes):
+    study = study_of([800, 200, 900, 300], 1000, [0, 1, 2, 3, 4], ordered, votes)
+    assert study.belief.mean == pytest.approx([0.5, 0.8, 0.2, 0.9, 0.3], abs=0.01)
+
+
+def test_an_estimate_stays_in_an_interval_that_the_reward_does_not_move():
+    studies = [study_of([2, 2, 2], 12, rewards) for rewards in ([0, 3, 6, 9], [0, -3, -6, -9])]
+    for study in studies:
+        estimates, low, high = figures_of(study, decide(study, "sabc")).values[2:].T
+        plain = stats.binomtest(2, 12).proportion_ci(method="wilson")
+        assert (low <= estimates).all() and (estimates <= high).all()
+        assert high == pytest.approx(plain.high, abs=0.08)
+
+
+@pytest.mark.parametrize(("scale", "shift"), [(1e-4, 0), (1e4, 0), (1, 100)])
+def test_the_scale_of_a_score_changes_nothing(scale, shift):
+    plain = study_of([14, 18, 9], 20, [0, 1, 2, 3], votes=False)
+    scaled = replace(plain, looks=[replace(look, labels=scale * look.labels + shift) for look in plain.looks])
+    first, second = (figures_of(study, decide(study, "sabc")).values for study in (plain, scaled))
+    assert (second - shift) / scale == pytest.approx(first, abs=1e-3)
+
+
+@pytest.mark.parametrize("score", [0.0, 0.1, 7e3])
+def test_a_judge_that_gives_one_score_to_all_verifies_nothing(score):
+    study = study_of([0, 0], 20, [0, 1, 2], votes=False)
+    study = replace(study, looks=[replace(study.looks[0], labels=np.full(60, score))])
+    decision = decide(study, "sab", fresh(np.full(10, 0.5), np.full((10, 2), score)))
+    assert not decision.verified and not study.settled
+    assert figures_of(study, decision).values == pytest.approx(score, abs=1e-4)
 
 
 def test_fresh_pairs_without_a_vote_count_for_nothing_and_verify_nothing():
@@ -118,7 +162,7 @@ def test_coin_tosses_are_seldom_verified_and_the_pick_is_covered():
     for _ in range(500):
         study = study_of(rng.binomial(10, 0.5, 5).tolist(), 10, np.linspace(0, 1, 6))
         decision = decide(study, "sabcde", fresh(rng.random(20) < 0.5))
-        rate = against_start(study, decision)["win_rate"]
+        _, low, high = figures_of(study, decision).against_start
         verified.append(decision.verified and decision.winner > 0)
-        covered.append(rate["low"] <= 0.5 <= rate["high"])
+        covered.append(low <= 0.5 <= high)
     assert np.mean(verified) <= 0.05 and np.mean(covered) >= 0.93

@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 from scipy.special import softmax
 
-from prefloop.pipeline.gvf import control, steering
+from prefloop.pipeline.gvf import steering
 from prefloop.pipeline.gvf.decision import decide
 from prefloop.pipeline.gvf.estimator import (
     contributions,
@@ -15,6 +15,8 @@ from prefloop.pipeline.gvf.estimator import (
     effective_size,
     mixture_weights,
 )
+from prefloop.pipeline.gvf.figures import JudgeFigures
+from prefloop.pipeline.gvf.regression import Regression
 from prefloop.pipeline.gvf.study import EvalBatch, Study, plan_looks, prompt_slots
 from prefloop.reward_model.metrics.statistics import clustered_means
 
@@ -40,11 +42,16 @@ def test_the_mean_over_every_possible_sample_is_the_true_value():
 
 def test_a_misleading_prediction_adds_no_bias_over_every_choice_of_labels():
     truth, propensities = np.array([1.0, -2, 5, 0, 3]), np.array([0.2, 0.5, 0.9, 0.4, 0.6])
-    features, clusters, mean = np.array([[9.0], [3], [-4], [0], [7]]), np.array([0, 0, 1, 2, 3]), 0
+    log_probs, clusters, mean = np.log(POLICIES[[0, 1, 2, 0, 1]]), np.array([0, 0, 1, 2, 3]), 0
+    weights = mixture_weights(log_probs, np.full(2, 0.5))
+    regression = Regression.build(
+        log_probs, weights, clusters, {"reward": np.array([9.0, 3, -4, 0, 7])}, True
+    )
     for asked in product([False, True], repeat=5):
         labels = np.where(asked, truth, np.nan)
         prob = np.where(asked, propensities, 1 - propensities).prod()
-        mean += prob * corrected(control.predict(features, labels, clusters), labels, propensities)
+        predictions = regression.predictions(labels) if any(asked) else np.zeros(5)
+        mean += prob * corrected(predictions, labels, propensities)
     assert mean == pytest.approx(truth)
 
 
@@ -62,21 +69,21 @@ def test_copies_of_a_reply_in_one_cluster_count_once():
     assert (low[0], high[0]) == pytest.approx(stats.ttest_1samp(values, 0).confidence_interval())
 
 
-def test_labels_go_by_the_root_of_need_within_a_floor_and_a_ceiling():
-    propensities = steering.label_propensities(np.array([0, 1, 4, 9, 1e4]), 3)
-    assert propensities.sum() == pytest.approx(3) and propensities[-1] == 1 and propensities[0] > 0.1
-    assert np.diff(propensities[:4], 2) == pytest.approx(0)
+def test_labels_go_by_the_root_of_need_and_each_stratum_gets_its_due():
+    propensities = steering.label_propensities(np.array([0, 1, 4, 9, 16, 1e4]), 3)
+    assert propensities == pytest.approx([0, 0.2, 0.4, 0.6, 0.8, 1])
 
-    rng = np.random.default_rng(0)
-    draws = [steering.allot(propensities, rng) for _ in range(4000)]
-    assert all(len(set(picked)) == 3 for picked in draws)
+    rng, strata = np.random.default_rng(0), np.array([0, 0, 1, 1, 0, 2])
+    draws = [steering.allot(propensities, strata, rng) for _ in range(4000)]
+    assert all(sorted(strata[picked]) == [0, 1, 2] for picked in draws)
     assert np.bincount(np.concatenate(draws)) / 4000 == pytest.approx(propensities, abs=0.025)
 
 
-def test_samples_go_to_the_noisy_policy_as_neyman_would_send_them():
-    log_probs = np.where(np.eye(2)[[0, 1] * 5], 0, -np.inf)
-    shares = steering.next_shares(log_probs, np.full((10, 2), 0.5), np.array([1.0, 4.0] * 5))
-    assert shares == pytest.approx([1 / 3, 2 / 3], abs=0.01)
+def test_authors_take_turns_and_no_place_belongs_to_one():
+    rng = np.random.default_rng(0)
+    authors = np.array([steering.take_turns(3, 7, rng) for _ in range(1000)])
+    assert (np.sort(authors[:, :6].reshape(-1, 3)) == [0, 1, 2]).all()
+    assert np.eye(3)[authors].mean(0) == pytest.approx(1 / 3, abs=0.05)
 
 
 def simulate(policies, worth, proxy, replies, labels, rng):
@@ -86,12 +93,11 @@ def simulate(policies, worth, proxy, replies, labels, rng):
     for number, (size, labels) in enumerate(plan):
         if number and study.settled:
             break
-        shares, slots = study.next_shares() if number else np.full(count, 1 / count), prompt_slots(size)
-        said = (policies.cumsum(0)[:-1, steering.allot(shares * size, rng)] < rng.random(size)).sum(0)
+        shares, slots = np.full(count, 1 / count), prompt_slots(size)
+        said = (policies.cumsum(0)[:-1, steering.take_turns(count, size, rng)] < rng.random(size)).sum(0)
         scores = worth[said] + 0.5 * rng.normal(size=size)[slots] + 0.5 * rng.normal(size=size)
         look = EvalBatch(np.log(policies[said]), shares, slots + 1000 * number, {"reward": proxy[said]}, {})
-        propensities = study.including(look).label_propensities(labels)
-        picked = steering.allot(propensities, rng)
+        propensities, picked = study.including(look).choose(labels, rng)
         study = study.including(look.labelled(propensities, picked, scores[picked]))
     return study
 
@@ -111,9 +117,9 @@ def test_intervals_cover_the_truth_under_a_gamed_proxy_and_beat_round_robin(drif
     truth, covered, errors = worth @ policies, [], []
     for _ in range(200):
         study = simulate(policies, worth, feature, 360, 90, rng)
-        low, high = study.judge.values.bounds(study.tail)
+        estimates, low, high = JudgeFigures(study, study.judge, decide(study, "sabcd")).values.T
         covered.append((low <= truth) & (truth <= high))
-        errors.append((study.judge.values.mean - truth) ** 2)
+        errors.append((estimates - truth) ** 2)
     assert 0.93 <= np.mean(covered) <= 0.975
     round_robin = (worth**2 @ policies - truth**2 + 0.5).mean() / (90 / 5)
     assert round_robin / np.mean(errors) > 2

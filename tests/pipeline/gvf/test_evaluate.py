@@ -138,7 +138,7 @@ def test_the_judge_overrules_a_gamed_reward_and_the_winner_is_exported(bench, ca
     assert (found["recommended"], found["verified"], found["separated"]) == ("best", True, True)
     assert any("gamed by gamed" in note for note in found["notes"])
     assert found["stopped_early"] and bench.calls <= found["labels_used"] <= 128 - 40
-    assert found["fresh"]["pairs"] == 16 and found["fresh"]["win"] > 0.6
+    assert found["fresh"]["pairs"] == 6 and found["fresh"]["win"] > 0.6
 
     exported, best = (
         AutoModelForCausalLM.from_pretrained(p) for p in (bench.folder.policy, bench.models["best"])
@@ -281,7 +281,7 @@ def sheet(monkeypatch):
     return sheet
 
 
-BY_FILE = ("evaluate.judge=file", "labelling.file_format=jsonl", "evaluate.budget=64")
+BY_FILE = ("evaluate.judge=file", "labelling.file_format=jsonl", "evaluate.budget=60")
 
 
 @pytest.mark.slow
@@ -289,7 +289,7 @@ def test_four_answers_of_48_verify_nothing_and_later_ones_count(bench, sheet, ca
     sheet.answer = lambda store, _, pairs: sheet.vote(store, dict(list(pairs.items())[:4]), "a")
     found = bench.evaluate(["best"], *BY_FILE)
     assert (found["recommended"], found["verified"]) == ("start", False)
-    assert (found["labels_used"], found["labels_skipped"]) == (4, 44)
+    assert (found["labels_used"], found["labels_skipped"]) == (4, len(sheet.shown) - 4)
     rate = values(found, "judge")["best"]
     assert rate["high"] - rate["low"] > 0.6
     assert "(unverified). The judge answered 4 of 48 pairs" in capsys.readouterr().out
@@ -298,7 +298,11 @@ def test_four_answers_of_48_verify_nothing_and_later_ones_count(bench, sheet, ca
         store.close_round(-1, closed=False)
     del sheet.answer
     found = bench.evaluate(["best"], *BY_FILE)
-    assert (found["recommended"], found["verified"], found["labels_used"]) == ("best", True, 64)
+    assert (found["recommended"], found["verified"], found["labels_used"]) == (
+        "best",
+        True,
+        len(set(sheet.shown)),
+    )
 
 
 def test_an_annotator_excluded_during_the_evaluation_has_no_say(bench, sheet, capsys):
@@ -319,7 +323,7 @@ def test_an_annotator_excluded_during_the_evaluation_has_no_say(bench, sheet, ca
 
 def test_fresh_pairs_that_clearly_contradict_the_pick_keep_the_start(bench, sheet):
     sheet.answer = lambda store, round, pairs: sheet.vote(store, pairs, "b" if round == -1 else "a")
-    found = bench.evaluate(["gamed"], *BY_FILE, "evaluate.budget=100", "evaluate.samples=80")
+    found = bench.evaluate(["gamed"], *BY_FILE, "evaluate.budget=98", "evaluate.samples=80")
     assert values(found, "judge")["gamed"]["low"] > 0.5 > found["fresh"]["win_rate"]["high"]
     assert (found["recommended"], found["verified"]) == ("start", False)
     assert found["fresh"]["candidate"] == "gamed" and "clearly lost" in found["reason"]
@@ -334,10 +338,10 @@ def test_a_precision_is_priced_beforehand_met_and_given_up_at_no_cost(bench, vot
     settings = (["best"], "evaluate.judge=people", "evaluate.budget=40")
     rough = bench.evaluate(*settings)
     found = bench.evaluate(*settings, "evaluate.precision=0.12")
-    assert "takes 71 fresh pairs, so up to 101 labels" in capsys.readouterr().err
+    assert "takes 71 fresh pairs, so up to 103 labels" in capsys.readouterr().err
     rate = found["against_start"]["win_rate"]
     assert rate["estimate"] - 0.12 <= rate["low"] < rate["high"] <= rate["estimate"] + 0.12
-    assert found["fresh"]["pairs"] == 71 and len(voter) == found["labels_used"] <= 101
+    assert found["fresh"]["pairs"] == 71 and len(voter) == found["labels_used"] <= 103
     assert bench.evaluate(*settings) == rough and len(voter) == found["labels_used"]
 
 

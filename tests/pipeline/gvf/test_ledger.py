@@ -8,7 +8,7 @@ import pytest
 
 from prefloop.data.errors import UserError
 from prefloop.data.records import Prompt
-from prefloop.pipeline.gvf.ledger import Ledger
+from prefloop.pipeline.gvf.ledger import Duel, Ledger, Replies
 from prefloop.pipeline.gvf.prompts import EvalPrompts
 from prefloop.pipeline.gvf.terminal import as_text
 
@@ -37,6 +37,14 @@ def test_a_damaged_ledger_is_named(tmp_path, text):
     (tmp_path / "ledger-k-8-8.json").write_text(text)
     with pytest.raises(UserError, match=r"ledger-k-8-8\.json"):
         Ledger.open(tmp_path, "k", "", samples=8, budget=8)
+
+
+def test_an_early_stop_saves_its_part_of_the_reserve_unless_that_is_spent():
+    ledger = Ledger.planned(samples=256, budget=160)
+    assert [ledger.reserves(looks) for looks in (1, 2, 3)] == [[10, 32], [21, 32], [32]]
+    replies = Replies(prompts=[], texts=[], signals={})
+    ledger.duels.append(Duel(candidate="a", after=replies, before=replies, judged=20, labels=20))
+    assert ledger.reserves(1) == [20, 32]
 
 
 def test_a_stored_evaluation_prints_and_names_stay_text():
