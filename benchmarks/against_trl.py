@@ -36,7 +36,6 @@ RECIPE, KL = "quickstart", 8.0
 SETTINGS = ["ppo.steps=3", "evaluate.budget=0", "evaluate.samples=8"]  # GRPO draws as many replies
 OURS, DPO, GRPO = "prefloop", "trl's DPO", "trl's reward model with GRPO"
 GRIDS = {  # of the learning rate and β
-    OURS: [()],
     DPO: list(product([3e-4, 1e-3], [0.1, 0.4])),
     GRPO: [(5e-4, 0.0), (1.5e-3, 0.0), (1.5e-3, 0.1)],
 }
@@ -124,18 +123,19 @@ def main() -> None:
             return win_rate_at_kl(pool, team, out)
 
     result = partial(cached, win_rate)
+
+    def curve(method: str, choice: tuple[float, ...]) -> np.ndarray:
+        rows = [[result(method, choice, size, seed) for size in sizes] for seed in range(options.seeds)]
+        return np.mean(rows, 0)
+
+    curves = {OURS: curve(OURS, ())}  # first, since trl leaves accelerate set up in its own way
     reward_rate = max(REWARD_RATES, key=partial(cached, reward_quality))
     choices = {
         method: grid[np.argmax([result(method, each, middle, 0) for each in grid])]
         for method, grid in GRIDS.items()
     }
-    curves = {
-        method: np.mean(
-            [[result(method, choice, size, seed) for size in sizes] for seed in range(options.seeds)], 0
-        )
-        for method, choice in choices.items()
-    }
-    best = np.max([curves[method] for method in (DPO, GRPO)], 0)
+    curves |= {method: curve(method, choice) for method, choice in choices.items()}
+    best = np.max([curves[method] for method in GRIDS], 0)
     ratios = labels_needed(-curves[OURS], sizes, -best) / sizes
     print(
         json.dumps(
