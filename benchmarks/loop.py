@@ -3,7 +3,8 @@
     python benchmarks/loop.py PROMPTS TEAM RUN_DIR [KEY=VALUE…] [--recipe people] [--ceiling]
 
 Votes are noisy, and the win rate is by the noiseless judge. `--ceiling` trains on that judge, with no labels.
-`--every` measures every checkpoint and not only the last, and says how much of the peak gain the last keeps.
+The result is the policy that `evaluate` recommends. `--every` measures each checkpoint in its place, and says how
+much of the peak gain the last keeps.
 """
 
 import json
@@ -15,6 +16,7 @@ from typing import Any
 from pool import Outcome, Pool, pool_parser
 from teams import TEAMS, breaks_length_rule
 
+from prefloop.data.files import read_json
 from prefloop.pipeline.commands.process import set_up_process
 from prefloop.pipeline.run.config import Config
 from prefloop.pipeline.run.config_file import load_config
@@ -79,22 +81,23 @@ def main() -> None:
     execute("run", config)
     print(json.dumps({"team": team, "core_minutes": round((time.process_time() - began) / 60, 1)}))
 
-    folder, last = RunFolder(options.run_dir), config.labelling.rounds
-    saved = [(number, step) for number in range(1, last + 1) for step in folder.checkpoint_steps(number)]
-    outcomes = []
-    for number, step in saved if options.every else saved[-1:]:
-        outcomes.append(
-            pool.measure(load_policy(locate(folder.checkpoint(number, step)), pool.compute), team)
-        )
-        labels = 0 if options.ceiling else number * config.labelling.pairs
-        print(
-            json.dumps({"round": number, "step": step, "labels": labels} | figures(outcomes[-1])), flush=True
-        )
+    def measured(path: Path, **about: Any) -> Outcome:
+        outcome = pool.measure(load_policy(locate(path), pool.compute), team)
+        print(json.dumps(about | figures(outcome)), flush=True)
+        return outcome
+
+    folder = RunFolder(options.run_dir)
     if options.every:
-        print(json.dumps({"kept": round(outcomes[-1].gain / max(each.gain for each in outcomes), 2)}))
-    replies = [
-        {"prompt": prompt.content, "reply": text} for prompt, text in zip(pool.test, outcomes[-1].replies)
-    ]
+        outcomes = [
+            measured(folder.checkpoint(number, step), round=number, step=step)
+            for number in range(1, config.labelling.rounds + 1)
+            for step in folder.checkpoint_steps(number)
+        ]
+        result = outcomes[-1]
+        print(json.dumps({"kept": round(result.gain / max(each.gain for each in outcomes), 2)}))
+    else:
+        result = measured(folder.policy, policy=read_json(folder.evaluation)["recommended"])
+    replies = [{"prompt": prompt.content, "reply": text} for prompt, text in zip(pool.test, result.replies)]
     (inputs / "replies.json").write_text(json.dumps(replies, indent=1))
     print(f"its replies are in {inputs / 'replies.json'}")
 
