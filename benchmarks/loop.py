@@ -3,8 +3,8 @@
     python benchmarks/loop.py PROMPTS TEAM RUN_DIR [KEY=VALUE…] [--recipe people] [--ceiling]
 
 Votes are noisy, and the win rate is by the noiseless judge. `--ceiling` trains on that judge, with no labels.
-The result is the policy that `evaluate` recommends. `--every` measures each checkpoint in its place, and says how
-much of the peak gain the last keeps.
+The result is the policy that `evaluate` recommends. `--every` measures each checkpoint in its place, and
+says how much of the peak gain the last keeps.
 """
 
 import json
