@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from datasets import Dataset
+from peer import fold_head_input
 from peft import LoraConfig
 from transformers import AutoTokenizer
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, RewardConfig, RewardTrainer
@@ -105,7 +106,6 @@ def grpo(
         train_dataset=Dataset.from_dict({"prompt": [prompt.content for prompt in prompts]}),
         peft_config=_adapter(),
     )
-    # Given a strided input, torch copies a frozen head once a row. The results are the same.
-    trainer.model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())
+    fold_head_input(trainer.model)
     trainer.train()
     trainer.save_model(str(out))
