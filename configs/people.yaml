@@ -22,12 +22,12 @@ reward:
 ppo:
   lora: {}
   steps: 4
-  batch_size: 64
+  batch_size: 56
   minibatches: 4
-  learning_rate: 1.5e-3
+  learning_rate: 1.3e-3
   schedule: linear
-  kl_coef: 0.005
-  max_kl: 11
+  kl_coef: 0.01
+  max_kl: 11.5
   checkpoints: 1
 
 evaluate:

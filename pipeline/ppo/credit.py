@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from . import maths
+from .words import word_advantages
 
 MEMORY = 0.8  # the share of the regression's sums that a step keeps
 RIDGE = 0.03  # times each regressor's sum of squares
@@ -32,10 +33,13 @@ def group_advantages(
     group_size: int,
     gae_lambda: float,
     moments: Moments,
+    words: Sequence[Tensor] = (),
+    word_credit: float = 0,
 ) -> list[Tensor]:
     """Each token's advantage, from each token's reward. `moments` is brought up to date.
 
     prefixes: for each reply, its scores at `cuts_before` its length; or none for any reply.
+    words: for each reply, its `word_features`; or none.
     """
     stretches = [
         torch.bucketize(
@@ -53,7 +57,13 @@ def group_advantages(
         prompt_worth = baseline if len(baseline) > group_size else baseline.mean().expand_as(baseline)
         values = _values(returns, prefixes, prompt_worth, moments)
     advantages = maths.advantages(summed, values, gamma=1, gae_lambda=gae_lambda)
-    return [row[at] for row, at in zip(advantages, stretches)]
+    by_token = [row[at] for row, at in zip(advantages, stretches)]
+    if not words:
+        return by_token
+    changes = maths.advantages(summed, values, gamma=1, gae_lambda=0)
+    return [
+        own + word_credit * more for own, more in zip(by_token, word_advantages(words, stretches, changes))
+    ]
 
 
 def _values(returns: Tensor, prefixes: Sequence[Tensor], baseline: Tensor, moments: Moments) -> Tensor:

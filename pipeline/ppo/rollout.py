@@ -35,6 +35,7 @@ class Task:
     score: Callable[[Sequence[int], Sequence[Sample], int], Rewards]  # the last is the steps done
     sampling: Sampling
     score_prefixes: Callable[[Sequence[int], Sequence[Ids]], Tensor] | None = None  # [prefixes]
+    word_features: Callable[[Sequence[int], Sequence[Ids]], list[Tensor]] | None = None  # see `words`
     in_log_odds: bool = False  # whether a difference of rewards is the log-odds of a vote
 
 
@@ -54,6 +55,7 @@ class Rollout:
     members: Tensor  # [members], each one's reward
     parts: dict[str, float]
     prefix_scores: Tensor  # [cuts], if the task gives any
+    words: Tensor | None  # [reply, features], likewise
     values: Tensor  # [reply], zero without a critic
     divergence: Divergence
 
@@ -84,6 +86,7 @@ def collect_rollouts(
     numbers = [number for number, _ in requests]
     rewards = task.score(numbers, samples, step)
     prefix_scores = _prefix_scores(task, numbers, samples)
+    words = task.word_features(numbers, [drawn.reply for drawn in samples]) if task.word_features else None
     divergences = measure_divergence(networks, samples, states, task.sampling.temperature, compute)
 
     critic = networks.critic
@@ -100,6 +103,7 @@ def collect_rollouts(
             members=rewards.members[row].float().clone(),
             parts={name: part[row] for name, part in rewards.parts.items()},
             prefix_scores=prefix_scores[row].clone(),
+            words=words[row] if words else None,
             values=values[row].clone(),
             divergence=divergences[row],
         )
@@ -164,7 +168,12 @@ def compute_advantages(
         discounted = rewards * settings.gamma ** torch.arange(rewards.shape[1])
         by_reply = discounted[real].split(lengths)
         decay = settings.prefix_lambda or 0
-        advantages = torch.cat(group_advantages(by_reply, prefixes, settings.replies, decay, moments))
+        words = [rollout.words for rollout in rollouts if rollout.words is not None]
+        advantages = torch.cat(
+            group_advantages(
+                by_reply, prefixes, settings.replies, decay, moments, words, settings.word_credit
+            )
+        )
     else:
         advantages = maths.advantages(rewards, values, settings.gamma, settings.gae_lambda)[real]
     returns = advantages + values[real]

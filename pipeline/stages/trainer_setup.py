@@ -2,15 +2,18 @@
 
 import string
 from collections.abc import Sequence
+from itertools import chain
 
 from torch import Tensor
 
 from ...data.errors import UserError
 from ...data.packing import Ids
 from ...data.progress import say
+from ...data.records import Prompt
 from ...reward_model.base import RewardModel, RolloutInfo
 from ...reward_model.ensemble.model import RewardEnsemble
 from ...reward_model.ensemble.plain import ENDINGS
+from ...reward_model.ensemble.sentences import question_of
 from ...reward_model.sources import calls_a_function
 from ...runtime.hub import locate
 from ...runtime.sampler import Sample
@@ -18,6 +21,7 @@ from ..ppo.networks import Networks, load_networks
 from ..ppo.resume import restore_point, saved_progress
 from ..ppo.rollout import Rewards, Task
 from ..ppo.trainer import Trainer
+from ..ppo.words import word_features
 from ..run.records import Checkpoint, Training
 from .context import Run
 from .trainings import still_stopped
@@ -25,6 +29,7 @@ from .trainings import still_stopped
 NO_WORD = (
     string.whitespace + string.punctuation + ENDINGS + "，、：\ufffd"
 )  # the last is a character that was cut in two
+ANY_PROMPT = Prompt([{"role": "user", "content": "?"}])  # short, since every word is read after it
 
 
 def trainer_for(run: Run, record: Training, reward: RewardModel) -> Trainer:
@@ -104,6 +109,16 @@ def _task(run: Run, reward: RewardModel) -> Task:
         texts = [codec.tokens.text(prompt, ids).rstrip(NO_WORD) for prompt, ids in zip(asked, prefixes)]
         return reward.training_reward(asked, texts).mean(1)
 
+    def features_of_words(numbers: Sequence[int], replies: Sequence[Ids]) -> list[Tensor]:
+        tokenizer = codec.tokens.tokenizer
+        questions = [tokenizer.encode(question_of(prompts[number]), verbose=False) for number in numbers]
+        texts = {token: tokenizer.decode([token]) for token in set(chain(*replies, *questions))}
+        return word_features(
+            replies=[[texts[token] for token in ids] for ids in replies],
+            prompts=[[texts[token] for token in ids] for ids in questions],
+            score=lambda words: reward.training_reward([ANY_PROMPT] * len(words), words).mean(1),
+        )
+
     # A user's function may be costly, or expect whole replies.
     by_prefix = (
         settings.critic == "none" and settings.prefix_lambda is not None and not calls_a_function(reward)
@@ -114,5 +129,6 @@ def _task(run: Run, reward: RewardModel) -> Task:
         score=score,
         sampling=codec.sampling,
         score_prefixes=score_prefixes if by_prefix else None,
+        word_features=features_of_words if by_prefix and settings.word_credit else None,
         in_log_odds=isinstance(reward, RewardEnsemble),
     )

@@ -40,7 +40,9 @@ def wanted_training(run: Run, round: int) -> Training:
 
 def _in_effect(values: dict[str, Any], settings: PPOSettings) -> dict[str, Any]:
     """Without the settings that others make idle."""
-    idle = FOR_A_CRITIC if settings.critic == "none" else {"ppo.prefix_lambda"}
+    idle = FOR_A_CRITIC if settings.critic == "none" else {"ppo.prefix_lambda", "ppo.word_credit"}
+    if settings.prefix_lambda is None:
+        idle = idle | {"ppo.word_credit"}
     if not settings.normalize_reward:
         idle = idle | {"ppo.reward_clip"}
     used = {key: value for key, value in values.items() if key not in idle}
