@@ -11,7 +11,6 @@ import json
 import tempfile
 from collections.abc import Callable
 from functools import partial
-from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -36,8 +35,8 @@ RECIPE, KL = "quickstart", 8.0
 SETTINGS = ["ppo.steps=3", "evaluate.budget=0", "evaluate.samples=8"]  # GRPO draws as many replies
 OURS, DPO, GRPO = "prefloop", "trl's DPO", "trl's reward model with GRPO"
 GRIDS = {  # of the learning rate and β
-    DPO: list(product([3e-4, 1e-3], [0.1, 0.4])),
-    GRPO: [(5e-4, 0.0), (1.5e-3, 0.0), (1.5e-3, 0.1)],
+    DPO: [(3e-4, 0.1), (1e-3, 0.1), (5e-4, 0.5)],
+    GRPO: [(1.5e-3, 0.0), (3e-3, 0.04), (6e-3, 0.04)],
 }
 REWARD_RATES = [3e-5, 1e-4, 3e-4]
 
@@ -74,6 +73,7 @@ def win_rate_at_kl(pool: Pool, team: str, adapter: Path) -> float:
     path = adapter / "adapter_model.safetensors"
     for _ in range(6):
         outcome = pool.measure(load_policy(locate(adapter), pool.compute), team)
+        print(f"  {outcome.win_rate:.1%} at {outcome.kl:.1f} nats", flush=True)
         if abs(outcome.kl / KL - 1) < 0.05:
             break
         scale = min((KL / max(outcome.kl, 0.1)) ** 0.45, 2)

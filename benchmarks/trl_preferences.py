@@ -44,6 +44,13 @@ def _adapter() -> LoraConfig:
     return LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
 
 
+def _centre_head(model: Any) -> None:
+    """GPT-2's logits lie near -100, which bf16 rounds coarsely. This leaves the softmax as it is."""
+    head = model.get_output_embeddings()
+    weight = head.weight.float()
+    head.weight = torch.nn.Parameter((weight - weight.mean(0)).to(head.weight.dtype), requires_grad=False)
+
+
 def dpo(config: Config, votes: Rows, out: Path, rate: float, beta: float) -> None:
     settings = DPOConfig(
         **_common(out, config.seed),
@@ -54,6 +61,7 @@ def dpo(config: Config, votes: Rows, out: Path, rate: float, beta: float) -> Non
     )
     rows = Dataset.from_list(votes)
     trainer = DPOTrainer(config.policy.model, args=settings, train_dataset=rows, peft_config=_adapter())
+    _centre_head(trainer.model)
     trainer.train()
     trainer.save_model(str(out))
 
@@ -106,6 +114,7 @@ def grpo(
         train_dataset=Dataset.from_dict({"prompt": [prompt.content for prompt in prompts]}),
         peft_config=_adapter(),
     )
+    _centre_head(trainer.model)
     fold_head_input(trainer.model)
     trainer.train()
     trainer.save_model(str(out))
