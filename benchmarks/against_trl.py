@@ -35,7 +35,7 @@ RECIPE, KL = "quickstart", 8.0
 SETTINGS = ["ppo.steps=3", "evaluate.budget=0", "evaluate.samples=8"]  # GRPO draws as many replies
 OURS, DPO, GRPO = "prefloop", "trl's DPO", "trl's reward model with GRPO"
 GRIDS = {  # of the learning rate and β
-    DPO: [(3e-4, 0.1), (1e-3, 0.1), (5e-4, 0.5)],
+    DPO: [(3e-4, 0.1), (1e-3, 0.1), (3e-3, 0.1)],
     GRPO: [(1.5e-3, 0.0), (3e-3, 0.04), (6e-3, 0.04)],
 }
 REWARD_RATES = [3e-5, 1e-4, 3e-4]

@@ -9,7 +9,7 @@ import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from statistics import fmean, pstdev
+from statistics import fmean
 
 import numpy as np
 import torch
@@ -172,7 +172,7 @@ class Trainer:
             "score": float(scores.mean()),
             "disagreement": float(disagreement(members).mean()),
             "gain": float(gains.mean()),
-            "gain_spread": float(disagreement(gains)),
+            "gain_spread": self._gain_spread(members, gains),
             "kl": fmean(rollout.divergence.kl for rollout in rollouts),
             "kl_coef": progress.kl_coef,
             "entropy": sum(rollout.divergence.entropy for rollout in rollouts) / tokens,
@@ -184,7 +184,7 @@ class Trainer:
         }
         if settings.kl_target is not None:
             progress.kl_coef = maths.adapt_kl_coef(progress.kl_coef, metrics["kl"], settings.kl_target)
-        self._watch(metrics["kl"])
+        self._watch(metrics["kl"], metrics["gain_spread"])
         return metrics
 
     def _normalised(self, reward: Tensor) -> Tensor:
@@ -203,6 +203,12 @@ class Trainer:
             gains = gains.lerp(torch.tensor(progress.gains), min(GAIN_MEMORY, 1 - 1 / progress.step))
         progress.gains = gains.tolist()
         return gains
+
+    def _gain_spread(self, members: Tensor, gains: Tensor) -> float:
+        """Less what the luck of the replies adds, which is there even if the policy has not moved."""
+        averaged = len(members) * min(self.progress.step, WATCHED_STEPS)
+        luck = (members - members.mean(1, keepdim=True)).var(0).mean() * (1 / averaged + 1 / BASELINE_SAMPLES)
+        return float((disagreement(gains) ** 2 - luck).relu().sqrt())
 
     def _requests(self) -> list[Request]:
         """A group for each of the next prompts of an endless series of shuffled passes."""
@@ -258,13 +264,13 @@ class Trainer:
             else None,
         )
 
-    def _watch(self, kl: float) -> None:
+    def _watch(self, kl: float, gain_spread: float) -> None:
         """One batch is too noisy to end a round on, so the limits apply to the mean of a few."""
         progress, settings = self.progress, self.settings
         progress.kls = [*progress.kls, kl][-WATCHED_STEPS:]
         if len(progress.kls) < WATCHED_STEPS:
             return
-        spread = pstdev(progress.gains) / progress.reference_deviation
+        spread = gain_spread / progress.reference_deviation
         if settings.max_gain_spread and spread > settings.max_gain_spread:
             progress.stopped = (
                 f"the ensemble's members differ by {spread:.2f} deviations on what the policy has gained "

@@ -231,6 +231,40 @@ def test_caution_steers_to_what_the_members_agree_on_and_without_it_the_round_en
     assert found[1]["stopped"] is None and found[1]["gain"] > 2 * found[1]["gain_spread"]
 
 
+def test_members_that_differ_on_single_replies_do_not_end_the_round_of_a_policy_at_rest(make):
+    def noisy(numbers, samples, step):
+        return Rewards(torch.randn(len(samples), 64))
+
+    torch.manual_seed(0)
+    trainer = make(task=replace(TASK, score=noisy), learning_rate=1e-9, max_gain_spread=1)
+    trainer.measure_baseline(trainer.reference_replies())
+    rows = [trainer.step() for _ in range(5)]
+    assert torch.tensor(trainer.progress.gains).std() > trainer.progress.reference_deviation
+    assert trainer.progress.stopped is None and rows[-1]["gain_spread"] < 0.1 * rows[-1]["disagreement"]
+
+
+@pytest.mark.slow
+def test_word_credit_learns_more_from_the_same_long_replies(make):
+    worth = torch.randn(400, generator=torch.Generator().manual_seed(0))
+    task = replace(
+        TASK,
+        sampling=Sampling(48, 1.0, []),
+        score=lambda _, samples, step: Rewards(
+            torch.stack([worth[each.reply].sum()[None] for each in samples])
+        ),
+        score_prefixes=lambda _, prefixes: torch.stack([worth[ids].sum() for ids in prefixes]),
+        word_features=lambda _, replies: [worth[ids][:, None] for ids in replies],
+    )
+    gains = []
+    for word_credit in (0, 2):
+        trainer = make(
+            task=task, batch_size=16, learning_rate=3e-4, normalize_reward=False, word_credit=word_credit
+        )
+        rows = [trainer.step() for _ in range(8)]
+        gains.append(sum(row["reward"] - rows[0]["reward"] for row in rows[-3:]) / rows[-1]["kl"] ** 0.5)
+    assert gains[1] > 1.1 * gains[0] > 0
+
+
 def test_the_round_ends_at_the_kl_limit(make):
     trainer, kls = make(max_kl=0.5, learning_rate=1e-3), []
     while not trainer.progress.stopped and len(kls) < 30:

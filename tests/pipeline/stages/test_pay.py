@@ -46,4 +46,7 @@ def test_what_a_step_is_paid(monkeypatch, settings, is_saturated, is_by_prefix):
     for rollout in rollouts:
         cuts = cuts_before(len(rollout.sample.reply)) if is_by_prefix else []
         assert len(rollout.prefix_scores) == len(cuts)
+        assert (
+            rollout.words.shape == (len(rollout.sample.reply), 2) if is_by_prefix else rollout.words is None
+        )
     assert bool(progress.moments) == is_by_prefix
