@@ -24,9 +24,9 @@ ppo:
   steps: 4
   batch_size: 56
   minibatches: 4
-  learning_rate: 1.3e-3
+  learning_rate: 1e-3
   schedule: linear
-  kl_coef: 0.01
+  kl_coef: 0.02
   max_kl: 11.5
   checkpoints: 1
 

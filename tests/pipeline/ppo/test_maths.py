@@ -14,7 +14,14 @@ from prefloop.runtime.sampler import Sample
 def rollout(reply, log_ratio, values):
     drawn = Sample([9], reply, tensor(log_ratio) - 1, finished=True)
     return Rollout(
-        0, drawn, tensor([0.0]), {}, tensor([]), tensor(values), Divergence(-torch.ones(len(reply)), 0, 0)
+        0,
+        drawn,
+        tensor([0.0]),
+        {},
+        tensor([]),
+        None,
+        tensor(values),
+        Divergence(-torch.ones(len(reply)), 0, 0),
     )
 
 

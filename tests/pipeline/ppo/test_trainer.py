@@ -256,7 +256,7 @@ def test_word_credit_learns_more_from_the_same_long_replies(make):
         word_features=lambda _, replies: [worth[ids][:, None] for ids in replies],
     )
     gains = []
-    for word_credit in (0, 2):
+    for word_credit in (0, 1):
         trainer = make(
             task=task, batch_size=16, learning_rate=3e-4, normalize_reward=False, word_credit=word_credit
         )
