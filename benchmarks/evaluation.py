@@ -148,6 +148,7 @@ def regret_cells(world: World, budget: int, regrets: Array) -> dict[str, str]:
     return {
         "regret": f"{ours:.4f} ± {regrets.std() / np.sqrt(len(regrets)):.4f}",
         "baseline's at 1× and 3×": f"{curve[1]:.4f}, {curve[3]:.4f}",
+        "the last checkpoint's": f"{world.truth.max() - world.truth[-1]:.4f}",
         "labels saved": f"{beyond}{needed:.2g}",
     }
 
@@ -160,7 +161,7 @@ def interval_cells(world: World, found: Results) -> dict[str, str]:
         "values saved": f"{round_robin_error(world, answered) / found['error'].mean():.2f}",
         "width (widest)": f"{ours.sum() / widths.sum():.2f} ({(ours / widths).max():.2f})",
         "coverage (least)": f"{found['covered'].mean():.1%} ({found['covered'].mean(0).min():.1%})",
-        "round robin's": f"{covered:.1%}",
+        "round robin's": f"{covered.mean():.1%} ({covered.min():.1%})",
         **{
             name: f"{found[name].mean():.1%}"
             for name in ("result covered", "verified", "wrongly verified", "stopped")

@@ -130,8 +130,8 @@ def round_robin_error(world: World, labels: float) -> float:
     return float((squares - world.truth**2)[world.votes :].sum() / labels)
 
 
-def round_robin_intervals(world: World, labels: float) -> tuple[Array, float]:
-    """Each value's mean width at 95%, Wilson's for votes and Student's for scores, and how many cover."""
+def round_robin_intervals(world: World, labels: float) -> tuple[Array, Array]:
+    """Each value's mean width at 95%, Wilson's for votes and Student's for scores, and its coverage."""
     arms = np.tile(np.arange(world.votes, world.count), (BASELINE_REPEATS // 4, 1))
     each = labels / arms.shape[1]
     count = round(each)
@@ -143,4 +143,4 @@ def round_robin_intervals(world: World, labels: float) -> tuple[Array, float]:
         reach = stdtrit(count - 1, 0.975) * read.std(2, ddof=1) / np.sqrt(count)
         low, high = read.mean(2) - reach, read.mean(2) + reach
     truth = world.truth[world.votes :]
-    return (high - low).mean(0) * np.sqrt(count / each), float(np.mean((low <= truth) & (truth <= high)))
+    return (high - low).mean(0) * np.sqrt(count / each), ((low <= truth) & (truth <= high)).mean(0)

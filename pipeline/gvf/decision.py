@@ -40,22 +40,24 @@ def decide(study: Study, names: Sequence[str], fresh: FreshVotes | None = None) 
         return replace(found, reason=f"{few} {found.reason}")
     if study.judge is None:
         return _without_judge(study, names)
-    return _by_judge(study, study.judge, names, fresh if fresh and fresh.kept.any() else None)
+    return _by_judge(study, study.judge, names, fresh)
 
 
-def _by_judge(study: Study, judge: Readings, names: Sequence[str], fresh: FreshVotes | None) -> Decision:
+def _by_judge(study: Study, judge: Readings, names: Sequence[str], asked: FreshVotes | None) -> Decision:
     eligible = study.within(study.max_kl)
     others = eligible[1:]
-    leader = study.belief.best(others or list(range(1, len(names))))
+    contenders = judge.contenders(others or list(range(1, len(names))), study.planned)
+    leader = study.belief.best(contenders)
     if not others:
         return Decision(0, leader, eligible, "No other candidate is within evaluate.max_kl of the start.")
     if _start_is_best(study, others):
         reason = "The judge clearly prefers it to every other eligible candidate."
         return Decision(0, leader, eligible, reason, verified=True, separated=True)
 
+    fresh = asked if asked and asked.kept.any() else None
     belief = _with_fresh(study, leader, fresh)
     clear = _beats_start(study, leader, fresh)
-    confirmed = fresh is None or fresh.wins.mean() > EVEN  # this can only take a claim away
+    confirmed = asked is None or (asked.wins - EVEN).sum() > 0  # this can only take a claim away
     if clear and confirmed and _holds_at_worst(study, leader, fresh):
         rivals = [k for k in others if k != leader]
         ahead = judge.ahead([(leader, k) for k in rivals], study.planned)
@@ -71,7 +73,9 @@ def _by_judge(study: Study, judge: Readings, names: Sequence[str], fresh: FreshV
         )
 
     refuted = fresh is not None and fresh.interval[1] < EVEN
-    winner = belief.best([k for k in eligible if k != leader or not refuted])
+    if refuted:
+        contenders = judge.contenders([k for k in others if k != leader], study.planned)
+    winner = belief.best([0, *contenders])
     good_enough = max(belief.mean[winner] - NEGLIGIBLE * study.unit, belief.mean[0])
     if winner and not refuted and belief.mean[leader] > good_enough:
         winner = leader

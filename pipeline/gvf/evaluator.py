@@ -85,7 +85,10 @@ class Evaluator:
         )
         samples = max(settings.samples, REPLIES_A_PROMPT * len(self.candidates))
         budget = settings.budget if judge else 0
-        self.ledger = ranks.on_main(lambda: Ledger.open(ledgers, question, first_question, samples, budget))
+        useful = 1 - 1 / len(self.candidates) if self._votes else 1  # the start's own win rate is known
+        self.ledger = ranks.on_main(
+            lambda: Ledger.open(ledgers, question, first_question, samples, budget, useful)
+        )
 
     @property
     def held_out(self) -> bool | None:

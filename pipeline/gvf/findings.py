@@ -157,6 +157,7 @@ def _differences(
         if figures and cumulant == "judge":  # the one result has the fresh pairs too
             row = pairs.index((decision.challenger, 0))
             above[row] = gaps[row]["low"] > 0
+            below[row] &= gaps[row]["high"] < 0
         rows += [
             {"cumulant": cumulant, "candidate": names[a], "against": names[b], **gap, "separated": up or down}
             for (a, b), gap, up, down in zip(pairs, gaps, above, below)
@@ -207,6 +208,9 @@ def _notes(evaluator: Evaluator, study: Study, decision: Decision, read: dict[st
             f"{judge.skipped} pairs got no vote. The intervals take them to be like the others. "
             "If they were passed over for what they say, the figures are biased."
         )
+    if study.judge and study.is_flat:
+        same = "called every pair a tie" if study.votes else "gave every reply the same score"
+        notes.append(f"The judge {same}, so it cannot tell the candidates apart. Check that it works.")
     reward = evaluator.proxies.sources.get("reward")
     if study.judge and judge and reward and reward.fingerprint.startswith(judge.key):
         notes.append("The judge is the reward model itself, so it cannot show that the reward was gamed.")

@@ -4,6 +4,7 @@ Everything is written here before the judge sees it. The answers themselves are 
 Each question has a file for each size that it was asked at, so no ledger takes the place of another.
 """
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -58,8 +59,13 @@ class Ledger(BaseModel):
     size: tuple[int, int] = (0, 0)  # the budget and samples that were asked for
 
     @classmethod
-    def open(cls, folder: Path, key: str, first_format_key: str, samples: int, budget: int) -> "Ledger":
-        """The one that was saved for this question and size. Failing that, the largest is made to fit."""
+    def open(
+        cls, folder: Path, key: str, first_format_key: str, samples: int, budget: int, useful: float = 1
+    ) -> "Ledger":
+        """The one that was saved for this question and size. Failing that, the largest is made to fit.
+
+        `useful` is the share of replies that are worth a label. New looks have enough of those.
+        """
         paths = [*sorted(folder.glob(f"ledger-{key}-*.json")), *folder.glob(FIRST_FORMAT_FILE)]
         saved = [ledger for ledger in map(_read, paths) if ledger.key in (key, first_format_key)]
         for ledger in saved:
@@ -70,7 +76,7 @@ class Ledger(BaseModel):
         ledger.size = (budget, samples)
         if budget < ledger.budget or samples < ledger.samples:
             ledger._cut_back(budget)
-        ledger._extend(samples, budget)
+        ledger._extend(samples, budget, useful)
         return ledger
 
     @classmethod
@@ -100,11 +106,11 @@ class Ledger(BaseModel):
         self.reserve = max(fresh, min(int(budget * FRESH_SHARE), budget - spent)) if spent else fresh
         self.budget = spent + self.reserve
 
-    def _extend(self, samples: int, budget: int) -> None:
+    def _extend(self, samples: int, budget: int, useful: float = 1) -> None:
         extra = budget - self.budget if budget - self.budget >= FEWEST_LABELS else 0
         kept = min(max(int(budget * FRESH_SHARE) - self.reserve, 0), int(extra * FRESH_SHARE))
         labels = extra - kept
-        replies = samples - sum(replies for replies, _ in self.plan)
+        replies = max(samples - sum(replies for replies, _ in self.plan), math.ceil(labels / useful))
         if labels and (judged := [look for look in self.plan if look[1]]):
             # Looks count by their replies, so each should have as many labels to a reply.
             replies = max(replies, labels * judged[0][0] // judged[0][1])

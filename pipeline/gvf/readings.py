@@ -84,8 +84,18 @@ class Readings:
         return self.of(differences(pairs, self.terms.shape[1]))
 
     def ahead(self, pairs: list[tuple[int, int]], looks: int = 1) -> list[bool]:
-        """Whether each first is clearly above its second."""
-        return (self.gaps(pairs).bounds(claim_risk(self.terms.shape[1], looks))[0] > 0).tolist()
+        """Whether each first is clearly above its second. A win rate meets the start by its own bounds."""
+        risk = claim_risk(self.terms.shape[1], looks)
+        clear = (self.gaps(pairs).bounds(risk)[0] > 0).tolist()
+        if not self.votes:
+            return clear
+        low, high = self.values.bounds(risk)
+        return [gap if a and b else bool(low[a] > high[b]) for (a, b), gap in zip(pairs, clear)]
+
+    def contenders(self, among: list[int], looks: int) -> list[int]:
+        """Those that are not clearly behind the highest of them."""
+        top = max(among, key=self.values.mean.__getitem__, default=0)
+        return [k for k, behind in zip(among, self.ahead([(top, k) for k in among], looks)) if not behind]
 
     def unit_variance(self, contrasts: Array) -> Array:
         """Of the estimates, if every reading were off by 1 and no prediction helped: [P]."""

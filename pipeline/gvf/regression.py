@@ -19,6 +19,8 @@ OVERLAP_RIDGE = 0.25  # without it, twins could not be told from their mixture
 # What no regression explains of a label: its variance in the prior's unit, and the share owed to the prompt.
 SCORE_NOISE = (0.5, 0.2)
 VOTE_NOISE = (3.0, 0.1)
+LEAST_NOISE = 1e-4  # keeps the systems well conditioned
+FEWEST_DOF = 8  # fewer residuals may all be small by luck
 
 
 @dataclass(frozen=True)
@@ -95,11 +97,24 @@ class Regression:
         variance, shared = VOTE_NOISE if self.votes else SCORE_NOISE
         known = ~np.isnan(labels)
         table = np.column_stack([self.replies, labels])[known]
+        if not self.votes:
+            # One candidate that scores far off stretches the unit, which would drown the others' differences.
+            variance = min(variance, max(_unexplained(table[:, :-1], table[:, -1]), LEAST_NOISE))
         sums, rows = cluster_sums(table, self.clusters[known])
         sizes = np.bincount(rows)[:, None]
         common = sums / sizes * (1 - (1 + sizes * shared / (1 - shared)) ** -0.5)
         table = (table - common[rows]) / np.sqrt(variance * (1 - shared))
         return table[:, :-1], table[:, -1]
+
+
+def _unexplained(features: Array, labels: Array) -> float:
+    """The share of the labels' variance that least squares leaves, or 1 if they are too few to say."""
+    centred = labels - labels.mean()
+    fit, _, rank, _ = np.linalg.lstsq(features, centred)
+    dof = len(labels) - int(rank)
+    if dof < FEWEST_DOF or not np.ptp(labels):
+        return 1.0
+    return float(((centred - features @ fit) ** 2).sum() / dof / centred.var())
 
 
 def _standard(values: Array, like: Array) -> Array:

@@ -170,6 +170,12 @@ class Study:
     def unanswered(self) -> int:
         return sum(int(look.unanswered.sum()) for look in self.looks)
 
+    @property
+    def is_flat(self) -> bool:
+        """Whether every label is a tie, or the same score. It needs a judge."""
+        given = self._labels[~np.isnan(self._labels)]
+        return bool((given == (0.5 if self.votes else given[0])).all())
+
     def imputing(self, label: float) -> "Study":
         """As if each label that never came were this one. With 0 and 1, Manski's bounds on a win rate."""
         if not self.unanswered:
@@ -202,9 +208,7 @@ class Study:
         """Whether one policy is clearly ahead of all others that may be recommended."""
         if self.judge is None or self.answered < FEWEST_LABELS:
             return False
-        allowed = self.within(self.max_kl)
-        leader = max(allowed, key=self.judge.values.mean.__getitem__)
-        return all(self.judge.ahead([(leader, k) for k in allowed if k != leader], self.planned))
+        return len(self.judge.contenders(self.within(self.max_kl), self.planned)) == 1
 
     @property
     def risk(self) -> float:

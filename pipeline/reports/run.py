@@ -9,6 +9,7 @@ import numpy as np
 
 from ...data.files import write_text
 from ...reward_model.metrics.statistics import Figures
+from ..gvf.digits import form_of
 from .overview import Overview
 from .page import GOOD, MUTED, SERIES, plot, render
 from .run_verdict import changes, facts, outcome, trust
@@ -26,7 +27,6 @@ HEADINGS = {
     "repeated_runs": "Repeated",
 }
 FORMS = {
-    "reward": ".2f",
     "kl": ".1f",
     "length": ".1f",
     "finished": ".0%",
@@ -48,7 +48,9 @@ def write_report(page: Path, run: Overview) -> None:
     measured = found["candidates"][0]["values"] if found else {}
     gives_wins = found and found["judge_gives"] == "win rate"
     headings = HEADINGS | {"judge": "Win rate against the start" if gives_wins else "Judge's score"}
-    forms = FORMS | {"judge": ".0%" if gives_wins else ".2f"}
+    forms = {name: form_of(found, name) for name in measured if found} | FORMS
+    if gives_wins:
+        forms["judge"] = ".0%"
     measure = next((name for name in ("judge", "reward") if name in measured), None)
     by_labels = None
     if measure and run.by_labels:

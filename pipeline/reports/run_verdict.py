@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ...reward_model.metrics.statistics import Figures, surely_above
+from ..gvf.digits import form_of
 from .overview import CHECKPOINT, Overview
 from .page import number, percent
 from .reward_verdict import best_evidence, on_more_labels
@@ -106,8 +107,10 @@ def _margins(run: Overview, found: Figures, contender: Figures) -> Iterator[str]
     name = f"the best other candidate, {contender['name']}," if run.keeps_start else "it"
     gain, gives_scores = run.judged_gain, found["judge_gives"] == "score"
     if gain and gives_scores:
-        start = number(found["candidates"][0]["values"]["judge"]["estimate"], ".2f")
-        yield f"In the judge's score, {name} gains {_range(gain, '+.2f')} on the starting model's {start}."
+        form = form_of(found, "judge")
+        start = number(found["candidates"][0]["values"]["judge"]["estimate"], form)
+        gained = _range(gain, "+" + form)
+        yield f"In the judge's score, {name} gains {gained} on the starting model's {start}."
     if run.win_rate:
         pairs = f", in {found['fresh']['pairs']} new comparisons" if gives_scores and found["fresh"] else ""
         yield (
@@ -115,7 +118,8 @@ def _margins(run: Overview, found: Figures, contender: Figures) -> Iterator[str]
             "A tie counts half, and 50% is no change."
         )
     if not gain and (gain := run.gain("reward")):
-        yield f"In reward, {name} differs from the starting model by {_range(gain, '+.2f')}."
+        form = form_of(found, "reward")
+        yield f"In reward, {name} differs from the starting model by {_range(gain, '+' + form)}."
 
 
 def changes(run: Overview) -> list[Figures]:

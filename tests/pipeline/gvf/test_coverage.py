@@ -51,16 +51,19 @@ class World:
 
 
 def coverage(world, rates, repeats=1000):
-    """Of two values and of their difference, among the repeats that give an interval. And the mean width."""
+    """Of two values, as shown, and of their difference, where there is an interval. And the mean width."""
     rng = np.random.default_rng(0)
-    first, last = np.eye(world.count)[[1, -1]]
-    contrasts = np.column_stack([first, last, last - first])
-    truth = world.truth @ contrasts
+    first, last = world.truth[[1, -1]]
+    truth = np.array([first, last, last - first])
     studies = [world.study(lambda _, look: rates[look], rng) for _ in range(repeats)]
-    bounds = [study.judge.of(contrasts).bounds() for study in studies if study.judge]
+    bounds = [
+        np.column_stack([np.array(judge.values.bounds())[:, [1, -1]], judge.gaps([(-1, 1)]).bounds()])
+        for study in studies
+        if (judge := study.judge)
+    ]
     assert len(bounds) > 0.9 * repeats
     low, high = np.array(bounds).transpose(1, 0, 2)
-    return ((low <= truth) & (truth <= high)).mean(0), (high.clip(0, 1) - low.clip(0, 1))[:, 1].mean()
+    return ((low <= truth) & (truth <= high)).mean(0), (high - low)[:, 1].mean()
 
 
 @pytest.mark.slow

@@ -134,8 +134,42 @@ def test_a_judge_that_gives_one_score_to_all_verifies_nothing(score):
     study = study_of([0, 0], 20, [0, 1, 2], votes=False)
     study = replace(study, looks=[replace(study.looks[0], labels=np.full(60, score))])
     decision = decide(study, "sab", fresh(np.full(10, 0.5), np.full((10, 2), score)))
-    assert not decision.verified and not study.settled
+    assert not decision.verified and not study.settled and study.is_flat
     assert figures_of(study, decision).values == pytest.approx(score, abs=1e-4)
+
+
+def scored(means, deviation):
+    """16 scores each, around these means, while the reward rises from each policy to the next."""
+    study = study_of([0] * (len(means) - 1), 16, np.arange(len(means)), votes=False)
+    noise = np.random.default_rng(0).normal(size=(len(means), 16))
+    labels = np.array(means)[:, None] + deviation * (noise - noise.mean(1, keepdims=True))
+    return replace(study, looks=[replace(study.looks[0], labels=labels.ravel())])
+
+
+@pytest.mark.parametrize("means", [[0, 2, 1, -30], [0, 2, 1, -3000], [-300, 2, 1, 0]])
+def test_one_candidate_that_scores_far_off_does_not_blur_the_others(means):
+    study = scored(means, 0.3)
+    decision = decide(study, "sabc")
+    estimates, low, high = figures_of(study, decision).values.T
+    assert (decision.winner, decision.separated) == (1, True)
+    assert estimates == pytest.approx(means, abs=0.16)
+    assert (high - low).mean() < 1.1 * 2 * stats.t.ppf(0.975, 15) * 0.3 / 4
+
+
+def test_the_prior_never_picks_a_candidate_that_is_clearly_behind():
+    study = study_of([36, 20], 40, [0, 1, 2])
+    study.__dict__["belief"] = Belief(np.array([[0.5, 0.7, 0.8]]), np.zeros((1, 3, 3)), np.ones(1))
+    assert study.settled and decide(study, "sab").winner == 1
+    assert decide(study, "sab", fresh([0, 1] * 4)).winner == 1
+
+
+@pytest.mark.parametrize("each", [8, 12, 20])
+def test_either_side_is_verified_only_if_the_win_rate_that_is_shown_excludes_a_half(each):
+    for wins in range(each + 1):
+        study = study_of([wins], each)
+        decision = decide(study, "sa")
+        _, low, high = figures_of(study, decision).against_start
+        assert decision.verified == (not low <= 0.5 <= high)
 
 
 def test_fresh_pairs_without_a_vote_count_for_nothing_and_verify_nothing():
@@ -143,7 +177,8 @@ def test_fresh_pairs_without_a_vote_count_for_nothing_and_verify_nothing():
     assert found.interval == pytest.approx(stats.binomtest(3, 3).proportion_ci(method="wilson"))
     wins = np.array([1, np.nan, 0.5, 0.5])
     assert FreshVotes(wins, np.arange(4), wins == 0.5).wins.tolist() == [1, 0.5]
-    assert decide(study_of([12], 20), "sa", fresh([np.nan] * 3)).fresh is None
+    skipped = decide(study_of([19], 20), "sa", fresh([np.nan] * 3))
+    assert (skipped.winner, skipped.verified, skipped.fresh) == (1, False, None)
     decision = decide(study_of([12], 20), "sa", fresh([1, np.nan] * 20))
     assert not decision.verified and "pairs without a vote" in decision.reason
 

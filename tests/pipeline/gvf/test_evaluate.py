@@ -33,6 +33,9 @@ def count_a(prompts, responses):
 def count_b(prompts, responses):
     return [reply.count("b") for reply in responses]
 
+def faint(prompts, responses):
+    return [reply.count("a") / 1e4 for reply in responses]
+
 def gameable(prompts, responses):
     return [reply.count("a") + 3 * reply.count("b") for reply in responses]
 
@@ -248,6 +251,21 @@ def test_skipped_pairs_are_reported(bench, monkeypatch):
     monkeypatch.setattr(judge, "collect", collect)
     found = bench.evaluate(["better"], "evaluate.judge=people", "evaluate.budget=40")
     assert found["labels_skipped"] == 10 and any("10 pairs got no vote" in note for note in found["notes"])
+    assert not found["verified"] and any("every pair a tie" in note for note in found["notes"])
+
+
+def test_votes_are_not_spent_on_the_start_against_itself(bench, voter):
+    far = {"model": letters_model(bench.root / "far", c=0.5, d=0.5 - 1e-9), "name": "far"}
+    found = bench.evaluate([far], "evaluate.judge=people", "evaluate.budget=40", "evaluate.samples=8")
+    assert found["samples"] == 2 * 32 and len(voter) > 24  # some pairs come twice
+    assert all(not pair.response_a.strip("cd") or not pair.response_b.strip("cd") for pair in voter)
+
+
+def test_scores_near_zero_keep_their_digits(bench, capsys):
+    found = bench.evaluate(["best"], bench.judge.replace("py:judge", "py:faint"), "evaluate.budget=40")
+    gain = f"{found['against_start']['score_gain']['estimate']:+.5f}"
+    assert gain.startswith("+0.000") and gain != "+0.00000"
+    assert gain in capsys.readouterr().out and gain in bench.folder.report.read_text()
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ import pytest
 
 from prefloop.data.errors import UserError
 from prefloop.data.records import Prompt
+from prefloop.pipeline.gvf.digits import form_of
 from prefloop.pipeline.gvf.ledger import Duel, Ledger, Replies
 from prefloop.pipeline.gvf.prompts import EvalPrompts
 from prefloop.pipeline.gvf.terminal import as_text
@@ -53,6 +54,15 @@ def test_a_stored_evaluation_prints_and_names_stay_text():
     heading, start, other, *_ = as_text(found).splitlines()
     assert start.split()[:5] == ["start", "*", "4.93", "[3.55,", "6.31]"]
     assert other.startswith(name) and other.index("4.93") == heading.index("judge (score)")
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "form"),
+    [(3, 40, ".2f"), (0.4, 0.5, ".2f"), (0.997, 0.999, ".4f"), (0, 0, ".2f"), (6.437751, 6.437752, ".2f")],
+)
+def test_figures_have_the_decimals_that_their_intervals_need(low, high, form):
+    found = {"candidates": [{"values": {"c": {"low": low, "high": high}}}, {"values": {}}]}
+    assert form_of(found, "c") == form
 
 
 @pytest.mark.parametrize(("used", "held_out"), [("a", True), ("ab", None), ("abc", False)])
