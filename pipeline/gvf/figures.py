@@ -56,6 +56,15 @@ class JudgeFigures:
                 )
         return rows
 
+    @cached_property
+    def unbiased(self) -> Array:
+        """The values by the labels alone, with no pull from the reward or from other candidates: [K]."""
+        challenger = self.decision.challenger
+        means = self.judge.values.mean.copy()
+        for k, sides in ((challenger, OWN), (0, STARTS)):
+            means[k] = pooled(self.judge, challenger, self.decision.fresh, sides).mean.item()
+        return means.clip(self.values[:, 1], self.values[:, 2])
+
     def gaps(self, pairs: list[tuple[int, int]]) -> Array:
         """[pairs, 3]."""
         estimates = self.values[:, 0]

@@ -130,6 +130,7 @@ def _candidates(
             "system_prompt": candidate.codec.tokens.chat.system_prompt,
             "eligible": k in outcome.decision.eligible,
             "values": {name: rows[k] for name, rows in values.items() if name != "kl" or study.comparable[k]},
+            "judge_by_labels": figures and float(figures.unbiased[k].clip(*ranges["judge"])),
             "effective_samples": float(samples[k]),
             "effective_labels": None if labels is None else float(labels[k]),
         }

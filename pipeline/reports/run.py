@@ -33,10 +33,10 @@ FORMS = {
     "repeated_runs": ".1%",
 }
 TRADE_OFFS = {
-    (
-        "reward",
-        "judge",
-    ): "Each point is a candidate, and #0 the start. A gamed reward rises while the judge falls.",
+    ("reward", "judge"): (
+        "Each point is a candidate, by the judge's labels alone, and #0 is the start. "
+        "A gamed reward rises while the judge falls."
+    ),
     ("kl", "reward"): "What each candidate's reward cost in distance from the start.",
 }
 SIZE = (4.8, 2.7)
@@ -103,12 +103,16 @@ def _curve(steps: Sequence[Figures], key: str, axes: "Axes") -> None:
 def _scatter(found: Figures, x: str, y: str, headings: dict[str, str], axes: "Axes") -> None:
     for row, candidate in enumerate(found["candidates"]):
         values, colour = candidate["values"], _colour(found, candidate)
+        if (alone := candidate.get("judge_by_labels")) is not None:  # the estimate would echo the reward
+            values = values | {"judge": values["judge"] | {"estimate": alone}}
         if x in values:
             point = values[x]["estimate"], values[y]["estimate"]
             axes.errorbar(*point, _reach(values[y]), _reach(values[x]), color=colour, elinewidth=1, alpha=0.4)
             axes.plot(*point, "o", color=colour)
             axes.annotate(f"#{row}", point, xytext=(4, 4), textcoords="offset points")
     axes.set(xlabel=headings[x], ylabel=headings[y])
+    if y == "judge" and found["judge_gives"] == "win rate":
+        axes.yaxis.set_major_formatter("{x:.0%}")
 
 
 def _reach(value: Figures) -> Any:

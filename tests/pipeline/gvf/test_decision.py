@@ -92,6 +92,7 @@ def test_the_win_rate_counts_every_vote_and_verifies_what_neither_part_does_alon
     plain = stats.binomtest(28, 40).proportion_ci(method="wilson")
     assert decision.verified and 0.6 < estimate < 0.7  # drawn towards the start's
     assert bounds == pytest.approx(plain, abs=0.015)
+    assert figures.unbiased == pytest.approx([0.5, 28 / 40])
     assert figures.values[1] == pytest.approx(figures.against_start)
     assert figures.gaps([(1, 0)])[0] == pytest.approx(figures.against_start - 0.5)
     assert against_start(study.judge, 1, fresh(np.ones(60))).mean == pytest.approx(74 / 80)

@@ -163,6 +163,8 @@ def test_votes_give_the_win_rate_against_the_start_and_train_nothing(bench, vote
     rates = values(found, "judge")
     assert rates["start"] == {"estimate": 0.5, "low": 0.5, "high": 0.5}
     assert near(rates["better"], win_rate(0.35)) and near(rates["best"], win_rate(0.7))
+    for each in found["candidates"]:
+        assert rates[each["name"]]["low"] <= each["judge_by_labels"] <= rates[each["name"]]["high"]
     assert found["recommended"] == "best" and len(voter) == found["labels_used"] <= 100
     assert all(pair.prompt.split_hash < 0.5 for pair in voter)
     with Store(bench.folder.labels) as store:

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import tiny
 from markdown_it import MarkdownIt
+from matplotlib.figure import Figure
 from playwright.sync_api import sync_playwright
 
 from prefloop.data.records import Vote
@@ -19,6 +20,7 @@ from prefloop.pipeline.commands.sharing import share_reports
 from prefloop.pipeline.gvf.sampling import repeated_share
 from prefloop.pipeline.reports.page import literal
 from prefloop.pipeline.reports.public import public_name, public_overview
+from prefloop.pipeline.reports.run import _scatter
 from prefloop.pipeline.reports.run_verdict import changes, facts, outcome, trust
 from prefloop.pipeline.run.config_file import load_config
 from prefloop.pipeline.run.folder import RunFolder
@@ -158,6 +160,14 @@ def test_the_pooled_evidence_is_the_one_figure_at_the_top(overview):
     run = replace(overview, evaluation=overview.evaluation | {"against_start": pooled, "differences": [paid]})
     assert "a win rate of 25% (95% interval 11% to 39%)" in outcome(run).reasons[0]
     assert trust(run).headline.startswith("No: the reward went on rising")
+
+
+def test_the_judge_is_plotted_against_the_reward_by_its_labels_alone(overview):
+    axes, candidates = Figure().add_subplot(), overview.evaluation["candidates"]
+    _scatter(overview.evaluation, "reward", "judge", {"reward": "", "judge": ""}, axes)
+    heights = [label.xy[1] for label in axes.texts]
+    assert heights == [each["judge_by_labels"] for each in candidates]
+    assert heights != [each["values"]["judge"]["estimate"] for each in candidates]
 
 
 def test_only_a_verified_winner_is_called_better_and_only_a_clear_change_is_named(overview):
