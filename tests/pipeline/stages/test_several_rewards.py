@@ -53,13 +53,15 @@ def test_the_ensembles_guards_still_hold(steps, capsys):
 
 
 def test_evaluate_scores_by_their_sum():
+    """No prompt comes twice here. If one does, each cumulant fits its own share owed to the prompt."""
     parts = "evaluate.cumulants={letters: judge.py:f, bonus: bonus.py:f}"
-    tiny.stage("run", *DIRECT, "ppo.reward_model={judge.py:f: 1, bonus.py:f: -3}", parts)
+    tiny.stage("run", *DIRECT, "ppo.reward_model={judge.py:f: 1, bonus.py:f: -3}", parts, "data.holdout=0.6")
+    assert RUN.read_evaluation()["prompts"] == RUN.read_evaluation()["samples"]
     for candidate in RUN.read_evaluation()["candidates"]:
         reward, letters, bonus = (
             candidate["values"][name]["estimate"] for name in ("reward", "letters", "bonus")
         )
-        assert bonus > 0 and reward == pytest.approx(letters - 3 * bonus, abs=1e-3)
+        assert bonus > 0 and reward == pytest.approx(letters - 3 * bonus, abs=1e-5)
 
 
 def test_a_function_is_a_view_of_the_runs_own_ensemble(steps, monkeypatch):
