@@ -21,7 +21,7 @@ ROUNDING = 1.001  # metrics are in fp32
 EXTENT = {"ppo.steps", *LIMITS}
 PROMPTS, REWARD, PREVIOUS = "data.prompts", "the reward", "the earlier rounds' policy"
 OTHER_REWARDS = "the rewards beside the ensemble"
-FOR_A_CRITIC = {"ppo.gamma", "ppo.gae_lambda", "ppo.critic_warmup", "ppo.value_coef", "ppo.value_clip"}
+FOR_A_CRITIC = {"ppo.gae_lambda", "ppo.critic_warmup", "ppo.value_coef", "ppo.value_clip"}
 
 
 def wanted_training(run: Run, round: int) -> Training:

@@ -200,6 +200,12 @@ def test_settings_that_cannot_change_a_result_redo_nothing(steps):
     }
 
 
+def test_the_discount_counts_without_a_critic(steps):
+    for gamma in (1, 0.9):
+        tiny.stage("ppo", *DIRECT, "ppo.critic=none", "ppo.steps=1", f"ppo.gamma={gamma}")
+    assert steps == [(1, 1), (1, 1)]
+
+
 def test_new_prompts_and_another_rule_are_for_later_rounds(steps):
     tiny.stage("run", *LOOP, "labelling.rounds=2")
     before = votes()
