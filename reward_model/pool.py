@@ -30,7 +30,7 @@ def margins(featurizer: Featurizer, weight: Tensor | None, pairs: Sequence[Pair]
     """
     parts = []
     for start in range(0, len(pairs), SLICE):
-        rows = featurizer.differences(pairs[start : start + SLICE])
+        rows = featurizer.differences(pairs[start : start + SLICE], qualities=weight is None)
         if weight is None:
             members = featurizer.backbone.settings.members
             weight = usual_prior(rows.values, rows.blocks).draws(members, seed)

@@ -52,8 +52,8 @@ class Featurizer:
         states, context = read_view(self.backbone, [*texts, *bare], self.cache).chunk(2)
         return self._joined(texts, states), context
 
-    def differences(self, pairs: Sequence[Pair]) -> Features:
-        """Reply a's features minus reply b's, with all that a prior needs. There must be a pair."""
+    def differences(self, pairs: Sequence[Pair], qualities: bool = True) -> Features:
+        """Reply a's features minus reply b's. There must be a pair. Only a prior needs the `qualities`."""
         found = None
         for start in range(0, len(pairs), SLICE):
             read = self.features(texts_of(pairs[start : start + SLICE]))
@@ -61,7 +61,7 @@ class Featurizer:
             a, b = read.values.unflatten(0, (-1, 2)).unbind(1)
             found.values[start : start + SLICE] = a - b
         assert found
-        return Features(found.values, self._with_qualities(found.blocks))
+        return Features(found.values, self._with_qualities(found.blocks)) if qualities else found
 
     def _with_qualities(self, blocks: Sequence[Block]) -> tuple[Block, ...]:
         views = iter(self._qualities)

@@ -5,7 +5,7 @@ Whether a quality is liked, disliked or ignored is left to the votes.
 """
 
 from functools import cache
-from importlib.resources import files
+from pathlib import Path
 
 import torch
 import yaml
@@ -18,7 +18,7 @@ from .features import FeatureCache, Text, View, read_view
 @cache
 def contrasts() -> dict[str, list[Text]]:
     """For each quality, replies that have it and replies that lack it, in turn."""
-    rows = yaml.safe_load(files(__package__).joinpath("qualities.yaml").read_text("utf-8"))
+    rows = yaml.safe_load(Path(__file__).with_name("qualities.yaml").read_text("utf-8"))
     return {
         quality: [
             (Prompt([{"role": "user", "content": question}]), reply)

@@ -141,6 +141,7 @@ def test_cached_differences_give_the_margins_of_the_scores(ensemble, monkeypatch
     pairs = [vote.pair for vote in LONGER_WINS[:9]]
     a = ensemble.members(PROMPTS[:9], [pair.response_a for pair in pairs])
     b = ensemble.members(PROMPTS[:9], [pair.response_b for pair in pairs])
+    monkeypatch.delattr(Featurizer, "_with_qualities")  # fitted heads need no built-in replies read
     found = margins(ensemble.featurizer, ensemble.heads.weight, pairs, 0)
     torch.testing.assert_close(found, a - b, atol=1e-3, rtol=0)
 
