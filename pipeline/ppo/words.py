@@ -2,8 +2,8 @@
 
 A stretch's advantage reaches each of its tokens with the luck of all the others. But much of it is explained
 by two features of its words, and along those the policy gradient can be had almost without noise. This
-lengthens the step there: it adds the natural gradient within those features (Kakade 2001). At the optimum no
-feature explains any advantage, so the optimum stays where it is.
+lengthens the step there: it adds the natural gradient within those features (Kakade 2001). The
+changes are TD errors, so the optimum stays where it is only as far as the values are right.
 """
 
 from collections.abc import Callable, Sequence
@@ -51,9 +51,11 @@ def word_advantages(features: Sequence[Tensor], stretches: Sequence[Tensor], cha
     tokens = (tokens - tokens.nanmean(0)).nan_to_num(0)
     tokens /= tokens.square().mean(0).sqrt().clamp(min=1e-12)
     stretch = torch.cat(list(stretches))
-    place = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths)), stretch
-    sizes = torch.zeros_like(changes).index_put_(place, torch.ones(()), accumulate=True)
-    sums = tokens.new_zeros(*changes.shape, tokens.shape[1]).index_put_(place, tokens, accumulate=True)
+    place = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths)) * changes.shape[1] + stretch
+    sizes = place.bincount(minlength=changes.numel()).view_as(changes)
+    # Not `index_put_`, whose threads add in any order, so that a resumed run would differ.
+    sums = tokens.new_zeros(changes.numel(), tokens.shape[1]).index_add_(0, place, tokens)
+    sums = sums.unflatten(0, changes.shape)
 
     # Stretches at one place in the replies are put on one scale, so that all share a regression.
     reached = (sizes > 0) & ((sizes > 0).sum(0) >= FEWEST_REPLIES)

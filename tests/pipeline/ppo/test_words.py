@@ -47,3 +47,17 @@ def test_features_that_explain_nothing_get_next_to_no_credit():
 def test_few_replies_no_words_and_equal_rewards_give_no_credit(count, score):
     features = torch.tensor([score, 0]).expand(count, 20, 2)
     assert not advantages(features, torch.ones(count, 20)).any()
+
+
+def test_a_large_batch_gives_the_same_credit_every_time_on_several_threads():
+    torch.manual_seed(0)
+    features = torch.randn(7, 3001, 2)
+    stretches = [torch.arange(3001) // 1001] * 7
+    changes = torch.stack([part[:, :, 0].sum(1) for part in features.split(1001, 1)], 1)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(4)
+    try:
+        first, *others = (torch.cat(word_advantages(list(features), stretches, changes)) for _ in range(30))
+    finally:
+        torch.set_num_threads(threads)
+    assert first.any() and all(map(first.equal, others))
