@@ -2,9 +2,9 @@
 
     python benchmarks/against_trl.py PROMPTS [--team tone] [--seeds 3] [--plot FILE.png]
 
-PROMPTS are texts to continue. trl has the best settings of a grid, on the first seed and the middle count of
-labels, by the noiseless judge. Every adapter is then scaled to the same KL. Each result is cached, so an
-interrupted run goes on.
+PROMPTS are texts to continue. trl is not run on the fewest labels. Its settings race on the first seed, by the
+noiseless judge, and its better method runs on the other seeds. Every adapter is scaled to the same KL. Each
+result is cached, so an interrupted run goes on.
 """
 
 import json
@@ -12,10 +12,10 @@ import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
-from label_efficiency import labels_needed
 from loop import team_config
 from matplotlib.figure import Figure
 from pool import REPLIES, Pool, pool_parser
@@ -38,7 +38,9 @@ GRIDS = {  # of the learning rate and β
     DPO: [(3e-4, 0.1), (1e-3, 0.1), (3e-3, 0.1)],
     GRPO: [(1.5e-3, 0.0), (3e-3, 0.04), (6e-3, 0.04)],
 }
+TIE = 0.02  # of win rate, about a standard error. Settings so close race again, on the most labels
 REWARD_RATES = [3e-5, 1e-4, 3e-4]
+Curve = dict[int, float]  # the win rate, by the count of labels
 
 
 def random_votes(pool: Pool, team: str, count: int, seed: int) -> Rows:
@@ -71,15 +73,15 @@ def agreement(pool: Pool, team: str, score: Scorer) -> float:
 def win_rate_at_kl(pool: Pool, team: str, adapter: Path) -> float:
     """Scales the adapter, in place, until it is within a twentieth of `KL`."""
     path = adapter / "adapter_model.safetensors"
-    for _ in range(6):
+    for _ in range(10):
         outcome = pool.measure(load_policy(locate(adapter), pool.compute), team)
         print(f"  {outcome.win_rate:.1%} at {outcome.kl:.1f} nats", flush=True)
         if abs(outcome.kl / KL - 1) < 0.05:
-            break
+            return outcome.win_rate
         scale = min((KL / max(outcome.kl, 0.1)) ** 0.45, 2)
         weights = load_file(path)
         save_file({name: part * (scale if "lora_B" in name else 1) for name, part in weights.items()}, path)
-    return outcome.win_rate
+    raise RuntimeError(f"no scale of {adapter} is {KL} nats from the start")
 
 
 def main() -> None:
@@ -92,7 +94,7 @@ def main() -> None:
     options = parser.parse_args()
     set_up_process()
     team, sizes, changes = options.team, options.labels, SETTINGS + options.set
-    recipe, middle = load_config(RECIPE, changes), sizes[len(sizes) // 2]
+    recipe, middle = load_config(RECIPE, changes), sizes[1]
     pool = Pool(options.prompts, recipe.policy, options.cache)
 
     def cached(measure: Callable[..., float], *job: Any) -> float:
@@ -124,37 +126,37 @@ def main() -> None:
 
     result = partial(cached, win_rate)
 
-    def curve(method: str, choice: tuple[float, ...]) -> np.ndarray:
-        rows = [[result(method, choice, size, seed) for size in sizes] for seed in range(options.seeds)]
-        return np.mean(rows, 0)
+    def curve(method: str, choice: tuple[float, ...], seeds: int) -> Curve:
+        counts = sizes if method == OURS else sizes[1:]
+        return {size: fmean(result(method, choice, size, seed) for seed in range(seeds)) for size in counts}
 
-    curves = {OURS: curve(OURS, ())}  # first, since trl leaves accelerate set up in its own way
+    def tuned(method: str) -> tuple[float, ...]:
+        found = {choice: result(method, choice, middle, 0) for choice in GRIDS[method]}
+        close = [choice for choice, rate in found.items() if rate > max(found.values()) - TIE]
+        return max(close, key=lambda choice: result(method, choice, sizes[-1], 0))
+
+    curves = {
+        OURS: curve(OURS, (), options.seeds)
+    }  # first, since trl leaves accelerate set up in its own way
     reward_rate = max(REWARD_RATES, key=partial(cached, reward_quality))
-    choices = {
-        method: grid[np.argmax([result(method, each, middle, 0) for each in grid])]
-        for method, grid in GRIDS.items()
-    }
-    curves |= {method: curve(method, choice) for method, choice in choices.items()}
-    best = np.max([curves[method] for method in GRIDS], 0)
-    ratios = labels_needed(-curves[OURS], sizes, -best) / sizes
-    print(
-        json.dumps(
-            {"labels": sizes, "settings": choices, "label ratio, at most the range's": ratios.tolist()}
-        )
-    )
-    print(json.dumps({method: curve.round(3).tolist() for method, curve in curves.items()}))
+    choices = {method: tuned(method) for method in GRIDS}
+    curves |= {method: curve(method, choice, 1) for method, choice in choices.items()}
+    better = max(choices, key=lambda method: sum(curves[method].values()))
+    curves[better] = curve(better, choices[better], options.seeds)
+    print(json.dumps({"settings": choices, "reward model's rate": reward_rate, "better": better, **curves}))
     if options.plot:
-        plot(sizes, curves, options.plot)
+        plot(curves, options.plot)
 
 
-def plot(sizes: list[int], curves: dict[str, np.ndarray], path: Path) -> None:
+def plot(curves: dict[str, Curve], path: Path) -> None:
     figure = Figure(figsize=(5.5, 3.2), layout="constrained")
     axes = figure.add_subplot(
         xscale="log", xlabel="Labels", ylabel=f"Win rate against the start at {KL:g} nats, %"
     )
     for method, curve in curves.items():
-        axes.plot(sizes, 100 * curve, "o-", label=method)
-    axes.set_xticks(sizes, map(str, sizes))
+        axes.plot(list(curve), [100 * rate for rate in curve.values()], "o-", label=method)
+    axes.set_xticks(list(curves[OURS]), map(str, curves[OURS]))
+    axes.set_ylim(50, 100)
     axes.minorticks_off()
     axes.legend()
     figure.savefig(path, dpi=130)

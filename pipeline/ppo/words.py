@@ -6,6 +6,7 @@ lengthens the step there: it adds the natural gradient within those features (Ka
 changes are TD errors, so the optimum stays where it is only as far as the values are right.
 """
 
+import unicodedata
 from collections.abc import Callable, Sequence
 
 import torch
@@ -36,7 +37,8 @@ def word_features(
 def _first_uses(tokens: Sequence[str]) -> dict[str, int]:
     places: dict[str, int] = {}
     for at, token in enumerate(tokens):
-        if (word := token.strip().casefold()).isalnum():
+        word = token.strip().casefold()
+        if word and all(unicodedata.category(each)[0] in "LMN" for each in word):  # letters, marks, numbers
             places.setdefault(word, at)
     return places
 

@@ -14,11 +14,11 @@ def test_each_new_word_is_scored_once_and_matched_with_the_prompt():
         calls.append(words)
         return torch.tensor([float(len(word)) for word in words])
 
-    replies = [["Cats", " are", " cats", ".", "<|end|>"], [" are", " 猫"], ["\n"]]
-    found = word_features(replies, [["Why", " cats", "?"], ["猫"], []], score)
-    wanted = [[[4, 1], [4, 0], [NAN, 0], [NAN, 0], [NAN, 0]], [[4, 0], [2, 1]], [[NAN, 0]]]
+    replies = [["Cats", " are", " cats", ".", "<|end|>"], [" are", " है"], ["\n"]]
+    found = word_features(replies, [["Why", " cats", "?"], ["है"], []], score)
+    wanted = [[[4, 1], [4, 0], [NAN, 0], [NAN, 0], [NAN, 0]], [[4, 0], [3, 1]], [[NAN, 0]]]
     torch.testing.assert_close(found, [torch.tensor(each).float() for each in wanted], equal_nan=True)
-    assert calls == [["Cats", " are", " 猫"]]
+    assert calls == [["Cats", " are", " है"]]
 
 
 def advantages(features, worth):
