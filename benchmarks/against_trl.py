@@ -2,9 +2,9 @@
 
     python benchmarks/against_trl.py PROMPTS [--team tone] [--seeds 3] [--plot FILE.png]
 
-PROMPTS are texts to continue. trl is not run on the fewest labels. Its settings race on the first seed, by the
-noiseless judge, and its better method runs on the other seeds. Every adapter is scaled to the same KL. Each
-result is cached, so an interrupted run goes on.
+PROMPTS are texts to continue. trl is not run on the fewest labels. Its settings race on the first seed, by
+the noiseless judge, and its better method runs on the other seeds. Every adapter is scaled to the same KL.
+Each result is cached, so an interrupted run goes on.
 """
 
 import json

@@ -10,13 +10,13 @@ JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
 
 @cache
-def _judge(dtype: torch.dtype) -> tuple[Any, Any]:
-    model = AutoModelForSequenceClassification.from_pretrained(JUDGE, dtype=dtype)
+def _judge() -> tuple[Any, Any]:
+    model = AutoModelForSequenceClassification.from_pretrained(JUDGE)
     return AutoTokenizer.from_pretrained(JUDGE), model
 
 
 @torch.no_grad()
-def log_odds(prompts: list[str], responses: list[str], dtype: torch.dtype = torch.float32) -> torch.Tensor:
-    tokenizer, model = _judge(dtype)
+def log_odds(prompts: list[str], responses: list[str]) -> torch.Tensor:
+    tokenizer, model = _judge()
     texts = [prompt + response for prompt, response in zip(prompts, responses)]
-    return model(**tokenizer(texts, padding=True, return_tensors="pt")).logits.float().diff()[:, 0]
+    return model(**tokenizer(texts, padding=True, return_tensors="pt")).logits.diff()[:, 0]
