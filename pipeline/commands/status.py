@@ -55,7 +55,8 @@ def _stages(
         reasons = [end.stopped for end in training.ends if end.step == training.step and end.stopped]
         yield (
             "ppo",
-            f"done, {training.step} steps" + (f"; ended early, because {reasons[0]}" if reasons else ""),
+            f"done, {training.step} steps"
+            + (f"; stopped at a limit, because {reasons[0]}" if reasons else ""),
         )
     elif reached:
         yield "ppo", f"at step {reached} of {config.ppo.steps}"

@@ -277,7 +277,10 @@ class Trainer:
                 "(ppo.max_gain_spread), so it has left what the labels cover"
             )
         elif settings.max_kl and (kl := fmean(progress.kls)) > settings.max_kl:
-            progress.stopped = f"the policy is {kl:.1f} nats from the starting model (ppo.max_kl)"
+            progress.stopped = (
+                f"the policy reached {kl:.1f} nats from the starting model, and is saved within the limit "
+                "(ppo.max_kl)"
+            )
 
 
 def _part_means(rollouts: Sequence[Rollout]) -> dict[str, float]:

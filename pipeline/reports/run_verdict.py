@@ -40,7 +40,7 @@ def facts(run: Overview) -> dict[str, str]:
         "Starting model": run.model + (f", first trained to imitate {sft}" if sft else ""),
         "Training": run.steps
         and f"{len(run.steps):,} steps of reinforcement learning (PPO){rounds}, on {weights}{steps}",
-        "Ended early": _stops(run),
+        "Limits reached": _stops(run),
         "Prompts": ", ".join(run.prompts),
         "Labels": run.uses_own_reward and run.reward and f"{labels(run)}{votes}",
         "Reward": run.steps and " and ".join(paid_by),
@@ -84,7 +84,7 @@ def _stops(run: Overview) -> str | None:
     *earlier, (last, reason) = run.stops
     others = f". So did round{'s' * (len(earlier) > 1)} {', '.join(str(round) for round, _ in earlier)}"
     gloss = FAR if "max_kl" in reason else ""
-    return f"Round {last} stopped before its last step, because {reason}{others if earlier else ''}{gloss}"
+    return f"Round {last} stopped at a limit, because {reason}{others if earlier else ''}{gloss}"
 
 
 def outcome(run: Overview) -> Answer:

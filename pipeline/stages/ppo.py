@@ -74,7 +74,7 @@ def ppo(run: Run, round: int) -> None:
         say(f"The earlier evaluation and policy are kept in {run.folder.attempt(evaluation.attempt).path}")
     run.result(f"round {round} ppo: {_summary(end.step, rows)}")
     if end.stopped:
-        run.result(f"round {round} ppo: ended early, because {end.stopped}")
+        run.result(f"round {round} ppo: stopped at a limit, because {end.stopped}")
 
 
 def _drop_optimiser(run: Run, built_on: Checkpoint) -> None:

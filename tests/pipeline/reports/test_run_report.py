@@ -89,7 +89,7 @@ def test_a_newcomer_is_told_the_model_the_labels_the_early_stop_and_whether_to_t
     text, found = text_of(run.report), run.read_evaluation()
     assert re.search(r"Starting model \S.*my-model", text)
     assert "60 comparisons of two replies (all by people)" in text
-    assert "Round 2 stopped before its last step, because" in text and "So did round 1" in text
+    assert "Round 2 stopped at a limit, because" in text and "So did round 1" in text
     assert re.search(r"Can the reward be trusted\? .*(Yes, this far|No|Not known): ", text)
     assert all(words in text for words in ("Length, in tokens", "before the length limit", "Repetition"))
     assert "nats from the start. That is the KL divergence" in text

@@ -160,7 +160,7 @@ def test_limits_lowered_to_what_was_never_reached_redo_nothing(steps, capsys):
     with patch.object(trainer, "held_within", None):  # no checkpoint is so much as measured
         tiny.stage("ppo", *lowered, "run_dir=fresh")
     assert checkpoints("fresh") == checkpoints("run") and ppo_rows(RunFolder("fresh")) == ppo_rows()
-    assert "ended early" not in capsys.readouterr().out
+    assert "stopped at a limit" not in capsys.readouterr().out
 
     steps.clear()
     tiny.stage("ppo", *lowered, "ppo.steps=3")
