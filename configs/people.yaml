@@ -26,6 +26,7 @@ ppo:
   minibatches: 4
   learning_rate: 1e-3
   schedule: linear
+  word_credit: 1  # pays on replies of this length
   kl_coef: 0.02
   max_kl: 11.5
   checkpoints: 1

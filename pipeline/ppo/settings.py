@@ -55,7 +55,7 @@ class PPOSettings(Settings):
     """none holds a reply against the rest of its group (RLOO). Else a value head, on the trunk or a copy."""
     prefix_lambda: float | None = Field(default=0.5, ge=0, le=1)
     """Without a critic, a reward model also scores a reply's beginnings: GAE's λ between them. null: off."""
-    word_credit: float = Field(default=1.0, ge=0)
+    word_credit: float = Field(default=0.0, ge=0)
     """With prefix_lambda, it scores single words too: how much longer the step is towards the better ones."""
     critic_warmup: int = Field(default=1, ge=0)
     """Steps at the start of each round in which only the critic learns, if there is one."""

@@ -14,6 +14,7 @@ from prefloop.pipeline.ppo.trainer import Trainer
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("furnished")]
 ONE_STEP = [*BASE, "ppo.steps=1", "ppo.caution=0", "policy.max_new_tokens=10", "data.preferences=votes.jsonl"]
+ONE_STEP += ["ppo.word_credit=1"]
 
 
 @pytest.mark.parametrize(

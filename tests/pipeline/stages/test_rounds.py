@@ -16,6 +16,7 @@ from prefloop.pipeline.stages import loop
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("furnished")]
 ROUNDS = [*LOOP, "labelling.rounds=3", "labelling.pairs=5", "ppo.steps=3", "ppo.batch_size=8"]
 ROUNDS += ["ppo.checkpoints=1", "ppo.save_every=2", "ppo.learning_rate=0.01", "ppo.max_gain_spread=null"]
+ROUNDS += ["ppo.word_credit=1"]
 
 
 def results(name):
