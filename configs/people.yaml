@@ -22,11 +22,10 @@ reward:
 ppo:
   lora: {}
   steps: 4
-  batch_size: 56
+  batch_size: 64
   minibatches: 4
-  learning_rate: 1e-3
+  learning_rate: 1.5e-3
   schedule: linear
-  word_credit: 1  # pays on replies of this length
   kl_coef: 0.02
   max_kl: 11.5
   checkpoints: 1

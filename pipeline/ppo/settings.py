@@ -56,7 +56,7 @@ class PPOSettings(Settings):
     prefix_lambda: float | None = Field(default=0.5, ge=0, le=1)
     """Without a critic, a reward model also scores a reply's beginnings: GAE's λ between them. null: off."""
     word_credit: float = Field(default=0.0, ge=0)
-    """With prefix_lambda: 1 also credits single words by their own scores, which pays on long replies."""
+    """With prefix_lambda: 1 also credits single words by their own scores, which may pay on long replies."""
     critic_warmup: int = Field(default=1, ge=0)
     """Steps at the start of each round in which only the critic learns, if there is one."""
     value_coef: float = Field(default=0.1, gt=0)
